@@ -1,0 +1,243 @@
+//! A server for trying the crate with curl, grpcurl or wrk.
+//!
+//! `cargo run --example playground -- --help`
+
+use std::{error::Error, net::SocketAddr, process::ExitCode, time::Duration};
+
+use axum::extract::{Path, Request};
+use axum::http::{HeaderMap, HeaderName, StatusCode};
+use axum::{Router, middleware, response::Response, routing::any, serve::ListenerExt};
+use clap::{Parser, ValueEnum};
+use tower_quota::key::{self, Extractor, Proxies};
+use tower_quota::{Admission, Algorithm, Count, HeaderStyle, Limiter, MemoryBackend, OnFailure};
+use tower_quota::{Quota, RateLimitLayer, RedisBackend, Rule};
+
+type Fallible<T> = Result<T, Box<dyn Error>>;
+
+/// Answers 200 "ok", within its limits. /healthz is exempt, /status/CODE answers with that status,
+/// and grpc.health.v1.Health is served on the same port and the same budget.
+#[derive(Parser)]
+#[command(name = "playground")]
+struct Flags {
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
+    listen: SocketAddr,
+    /// A rule, such as 100/minute or "1/10m burst 5". Repeat it for rules named q0, q1, ...
+    #[arg(long, value_name = "TEXT", default_value = "5/minute", allow_hyphen_values = true)]
+    quota: Vec<String>,
+    /// token-bucket, fixed-window, aligned-window, sliding-window or sliding-log, for each quota
+    /// that names none
+    #[arg(long)]
+    algorithm: Option<Algorithm>,
+    /// ip, global or header:NAME
+    #[arg(long, default_value = "ip")]
+    key: String,
+    /// A range of proxies whose forwarding header is believed. Repeatable
+    #[arg(long, value_name = "CIDR")]
+    trust_proxy: Vec<String>,
+    /// The header that those proxies write
+    #[arg(long, value_name = "NAME", default_value = "x-forwarded-for")]
+    forwarded_header: String,
+    /// The style of the quota headers
+    #[arg(long, default_value = "x", ignore_case = true)]
+    headers: Style,
+    /// The cap on the counters in memory
+    #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1..))]
+    max_keys: u32,
+    /// Count in this Redis. It need not be up yet
+    #[arg(long, value_name = "URL", group = "backend")]
+    redis: Option<String>,
+    /// Count in the Redis Cluster that has this node. Repeatable
+    #[arg(long, value_name = "URL", group = "backend")]
+    redis_cluster: Vec<String>,
+    /// Count in the primary that this sentinel names. Repeatable
+    #[arg(long, value_name = "URL", group = "backend", requires = "sentinel_master")]
+    redis_sentinel: Vec<String>,
+    /// The sentinels' name for the primary
+    #[arg(long, value_name = "NAME", requires = "redis_sentinel")]
+    sentinel_master: Option<String>,
+    /// What to do while Redis fails
+    #[arg(long, default_value = "local", ignore_case = true)]
+    on_failure: Policy,
+    /// A request costs this header's number, or 1 without one
+    #[arg(long, value_name = "NAME")]
+    cost_header: Option<HeaderName>,
+    /// The handler settles the cost to this header's number
+    #[arg(long, value_name = "NAME")]
+    settle_header: Option<HeaderName>,
+    /// Which requests count
+    #[arg(long, default_value = "all", ignore_case = true)]
+    count: Counted,
+    /// Lock a key out for this long from its first denial, such as 2s
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    lockout: Option<Duration>,
+    /// Count and report, but never refuse
+    #[arg(long)]
+    shadow: bool,
+    /// Log each denial
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Style {
+    X,
+    Draft6,
+    Draft11,
+    Draft12,
+    None,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Policy {
+    Local,
+    Allow,
+    Reject,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Counted {
+    All,
+    Failures,
+    Successes,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let Err(error) = serve(Flags::parse()).await else { return ExitCode::SUCCESS };
+    eprintln!("error: {error}");
+    ExitCode::FAILURE
+}
+
+async fn serve(flags: Flags) -> Fallible<()> {
+    use tracing::Level;
+    use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+    let level = if flags.verbose { Level::DEBUG } else { Level::INFO };
+    let log = fmt::layer().with_writer(std::io::stderr).with_ansi(false);
+    tracing_subscriber::registry().with(log).with(Targets::new().with_target("tower_quota", level)).init();
+    #[cfg(feature = "tokio-rustls-comp")]
+    drop(rustls::crypto::ring::default_provider().install_default());
+
+    let layer = RateLimitLayer::builder(limiter(&flags)?)
+        .rules(rules(&flags)?)
+        .skip(|request| request.uri.path() == "/healthz")
+        .headers(match flags.headers {
+            Style::X => HeaderStyle::XRateLimit,
+            Style::Draft6 => HeaderStyle::Draft6,
+            Style::Draft11 => HeaderStyle::Draft11,
+            Style::Draft12 => HeaderStyle::Draft12,
+            Style::None => HeaderStyle::None,
+        })
+        .build()?;
+    // Asking starts the connection, so the first request need not.
+    layer.limiter().health();
+
+    let (_reporter, health) = tonic_health::server::health_reporter();
+    let mut app = Router::new()
+        .route("/status/{code}", any(status))
+        .route_service("/grpc.health.v1.Health/{method}", health)
+        .fallback(any("ok"));
+    if let Some(header) = flags.settle_header {
+        app = app.layer(middleware::from_fn(move |request, next| settle(header.clone(), request, next)));
+    }
+    let app = app.layer(layer).into_make_service_with_connect_info::<SocketAddr>();
+
+    let listener = tokio::net::TcpListener::bind(flags.listen).await;
+    let listener = listener.map_err(|error| format!("cannot listen on {}: {error}", flags.listen))?;
+    let address = listener.local_addr()?;
+    println!("listening on http://{address}, allowing {}", flags.quota.join(" and "));
+    println!("try this a few times: curl -i http://{address}/");
+    Ok(axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), app).await?)
+}
+
+fn limiter(flags: &Flags) -> Fallible<Limiter> {
+    let max_keys = flags.max_keys as usize;
+    let redis = match (&flags.redis, &flags.sentinel_master) {
+        (Some(url), _) => RedisBackend::builder(url),
+        (_, Some(master)) => RedisBackend::sentinel(&flags.redis_sentinel, master),
+        _ if !flags.redis_cluster.is_empty() => RedisBackend::cluster(&flags.redis_cluster),
+        _ => return Ok(Limiter::new(MemoryBackend::new().max_keys(max_keys))),
+    };
+    let policy = match flags.on_failure {
+        Policy::Local => OnFailure::local(),
+        Policy::Allow => OnFailure::allow(),
+        Policy::Reject => OnFailure::reject(),
+    };
+    Ok(Limiter::builder(redis.connect_lazy()?).on_failure(policy).fallback_max_keys(max_keys).build())
+}
+
+fn rules(flags: &Flags) -> Fallible<Vec<Rule>> {
+    let key = extractor(flags)?;
+    let rule = |(position, text): (usize, &String)| {
+        let mut rule = Rule::new(format!("q{position}"), quota(text, flags.algorithm)?, key.clone())
+            .lockout(flags.lockout.unwrap_or_default())
+            .count(match flags.count {
+                Counted::All => Count::all(),
+                Counted::Failures => Count::failures(),
+                Counted::Successes => Count::successes(),
+            });
+        if let Some(header) = flags.cost_header.clone() {
+            rule = rule.cost_from(move |request| number(&request.headers, &header).unwrap_or(1));
+        }
+        if flags.settle_header.is_some() {
+            rule = rule.with_receipt();
+        }
+        Ok(if flags.shadow { rule.shadow() } else { rule })
+    };
+    flags.quota.iter().enumerate().map(rule).collect()
+}
+
+fn quota(text: &str, algorithm: Option<Algorithm>) -> Fallible<Quota> {
+    let quota: Quota = text.parse()?;
+    let names_one = quota.algorithm() != Algorithm::TokenBucket || text.to_lowercase().contains("bucket");
+    match algorithm {
+        // Through the text again, so that a burst on a window is refused and not dropped.
+        Some(algorithm) if !names_one => Ok(format!("{text} {algorithm}").parse()?),
+        _ => Ok(quota),
+    }
+}
+
+fn extractor(flags: &Flags) -> Fallible<Extractor> {
+    let ranges = flags.trust_proxy.iter().flat_map(|ranges| ranges.split(','));
+    let proxies = Proxies::cidrs(ranges)?.header(&flags.forwarded_header)?;
+    let wanted = flags.key.trim().to_lowercase();
+    match (wanted.as_str(), wanted.split_once(':')) {
+        ("ip", _) => Ok(key::client_ip(proxies)),
+        ("global", _) => Ok(key::constant("global")),
+        (_, Some((kind, name))) if kind.trim() == "header" => Ok(key::header(name)),
+        _ => Err(format!("invalid key {:?}: use ip, global or header:x-api-key", flags.key).into()),
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(&text.to_lowercase()).map_err(|_| "write it like 2s or 15m".into())
+}
+
+/// A number too large to hold is the largest cost, and not the default one.
+fn number(headers: &HeaderMap, name: &HeaderName) -> Option<u64> {
+    match headers.get(name)?.to_str().ok()?.trim().parse() {
+        Ok(number) => Some(number),
+        Err(error) => (*error.kind() == std::num::IntErrorKind::PosOverflow).then_some(u64::MAX),
+    }
+}
+
+async fn status(Path(code): Path<String>) -> (StatusCode, &'static str) {
+    match code.parse::<StatusCode>() {
+        Ok(status) if !status.is_informational() => (status, ""),
+        _ => (StatusCode::BAD_REQUEST, "use a status from 200 to 999, as in /status/404\n"),
+    }
+}
+
+async fn settle(header: HeaderName, request: Request, next: middleware::Next) -> Response {
+    if let (Some(cost), Some(admission)) =
+        (number(request.headers(), &header), request.extensions().get::<Admission>().cloned())
+    {
+        for outcome in admission.decision().outcomes() {
+            if let Some(receipt) = admission.take_receipt(outcome.name()) {
+                // The crate logs an outage once, which is enough.
+                drop(receipt.settle(cost).await);
+            }
+        }
+    }
+    next.run(request).await
+}

@@ -1,0 +1,141 @@
+-- Runs a batch of operations in order. Each key is read once before and written once after.
+--
+-- KEYS are the distinct counters. ARGV[1] is a header, the distinct quotas and then the steps, and
+-- the reply is a header and then a verdict and a counter for each step. src/backend/redis/wire.rs
+-- describes both.
+local DEMAND, LAST_DEMAND, REFUND, RESET = 1, 2, 3, 4
+local ALGORITHM_NAMES = { 'token_bucket', 'fixed_window', 'aligned_window', 'sliding_window', 'sliding_log' }
+
+local request = ARGV[1]
+local supplied_now, expiry_margin, generation, quota_count, position = decode('<ddI4H', request)
+
+now = supplied_now
+if supplied_now < 0 then
+  local time = redis.pcall('TIME')
+  if time.err then return redis.error_reply('NOCLOCK ' .. time.err) end
+  now = time[1] * 1000000 + time[2]
+end
+
+local quotas, built = {}, {}
+for index = 1, quota_count do
+  local code, period, limit, capacity, ceiling, lockout, is_shadow
+  code, period, limit, capacity, ceiling, lockout, is_shadow, position = decode('<BdddddB', request, position)
+  built[code] = built[code] or algorithms[ALGORITHM_NAMES[code]]()
+  quotas[index] = { algorithm = built[code], period = period, limit = limit, capacity = capacity,
+    ceiling = ceiling, lockout = lockout, is_enforced = is_shadow == 0 }
+end
+
+-- By key index. MGET gives false for a key that is not a string, so a wrong type counts as missing.
+local values = redis.call('MGET', unpack(KEYS))
+local counters, changed_under = {}, {}
+local reply, reply_length = { '' }, 1
+
+local function renew(key, quota)
+  generation = (generation + 65537) % 2 ^ 32
+  counters[key], values[key] = quota.algorithm.new(generation), false
+  return counters[key]
+end
+
+local function load(key, quota)
+  local counter = quota.algorithm.load(KEYS[key], values[key], quota)
+  if counter and is_whole(counter.written, EXACT) and is_whole(counter.locked_until, 1.5 * EXACT) then
+    counters[key] = counter
+    return counter
+  end
+  return renew(key, quota)
+end
+
+local function report(key, quota, fits, need)
+  local algorithm = quota.algorithm
+  local value = values[key]
+  if algorithm.summary then
+    value = algorithm.summary(counters[key], quota, fits and 0 or need)
+    if counters[key].is_damaged then changed_under[key] = quota end
+  elseif not value then
+    value = algorithm.value(counters[key])
+    values[key] = value
+  end
+  reply[reply_length + 1], reply[reply_length + 2] = fits and '\1' or '\0', value
+  reply_length = reply_length + 2
+end
+
+-- "admitted" is the verdict on the whole request.
+local function apply(key, quota, need, take, fits, admitted)
+  local counter = counters[key]
+  local at = now > counter.written and now or counter.written
+  if fits and admitted and take > 0 and quota.ceiling > 0 then
+    if need == 0 and quota.algorithm.used(counter, quota, at) + take > quota.ceiling then
+      counter.generation = (counter.generation + 1) % 2 ^ 32
+    end
+    quota.algorithm.take(counter, quota, at, take)
+    counter.written, values[key], changed_under[key] = at, false, quota
+  elseif not fits and quota.lockout > 0 and at >= counter.locked_until then
+    counter.locked_until, values[key], changed_under[key] = at + quota.lockout, false, quota
+  end
+  report(key, quota, fits, need)
+end
+
+-- The demands of one request wait here until its last has been judged.
+local waiting, waiting_count, admitted = {}, 0, true
+
+local request_bytes = #request
+while position <= request_bytes do
+  local step, key, quota, need, take
+  step, key, quota, need, take, position = decode('<BHHdd', request, position)
+  quota = quotas[quota]
+  local counter = counters[key] or load(key, quota)
+  local at = now > counter.written and now or counter.written
+
+  if step <= LAST_DEMAND then
+    local fits = need == 0
+      or (at >= counter.locked_until and quota.algorithm.used(counter, quota, at) + need <= quota.capacity)
+    if not fits and quota.is_enforced then admitted = false end
+    if step == DEMAND then
+      waiting_count = waiting_count + 1
+      waiting[waiting_count] = { key, quota, need, take, fits }
+    else
+      for index = 1, waiting_count do
+        local demand = waiting[index]
+        apply(demand[1], demand[2], demand[3], demand[4], demand[5], admitted)
+      end
+      apply(key, quota, need, take, fits, admitted)
+      waiting_count, admitted = 0, true
+    end
+  elseif step == REFUND then
+    local charged_generation, charged_at, total_after_charge
+    charged_generation, charged_at, total_after_charge, position = decode('<I4dd', request, position)
+    if charged_generation == counter.generation and charged_at <= counter.written then
+      quota.algorithm.give_back(counter, quota, at, take, charged_at, total_after_charge)
+      counter.written, values[key], changed_under[key] = at, false, quota
+    end
+    report(key, quota, true)
+  elseif step == RESET then
+    renew(key, quota)
+    changed_under[key] = quota
+    report(key, quota, true)
+  end
+end
+
+local has_written = false
+for key = 1, #KEYS do
+  local quota = changed_under[key]
+  if quota then
+    local name, counter, algorithm = KEYS[key], counters[key], quota.algorithm
+    local expires = min(max(algorithm.expires(counter, quota), counter.locked_until), 2 * EXACT)
+    -- A supplied time is not the one that Redis expires keys by, so only a length means anything.
+    local is_relative = supplied_now >= 0
+    local millis = digits(math.ceil((is_relative and expires - now + expiry_margin or expires) / 1000))
+    if expires <= now or counter.is_damaged then
+      redis.call('UNLINK', name)
+    elseif algorithm.save then
+      algorithm.save(counter, name, not has_written)
+      redis.call(is_relative and 'PEXPIRE' or 'PEXPIREAT', name, millis)
+    else
+      redis.call('SET', name, values[key], is_relative and 'PX' or 'PXAT', millis)
+    end
+    has_written = true
+  end
+end
+
+reply[1] = encode('<dB', now, has_written and 1 or 0)
+return table.concat(reply)

@@ -1,0 +1,81 @@
+-- The amount used is whole units plus a fraction, which counts in 1/period of a unit.
+function algorithms.token_bucket()
+  local FORMAT, BYTES = '<I4dddddd', 52
+  local bucket = {}
+
+  local function minus(units, fraction, less_units, less_fraction, period)
+    units, fraction = units - less_units, fraction - less_fraction
+    if fraction < 0 then units, fraction = units - 1, fraction + period end
+    if units < 0 then return 0, 0 end
+    return units, fraction
+  end
+
+  local function drained(counter, rate, period, at)
+    if at == counter.written then return counter.units, counter.fraction end
+    local units, fraction = muldiv(at - counter.written, rate, period)
+    return minus(counter.units, counter.fraction, units, fraction, period)
+  end
+
+  function bucket.new(generation)
+    return { generation = generation, written = now, locked_until = 0,
+      units = 0, fraction = 0, limit = 0, total = 0 }
+  end
+
+  function bucket.load(_, value, quota)
+    if not value or #value ~= BYTES then return nil end
+    local generation, written, locked_until, units, fraction, limit, total = decode(FORMAT, value)
+    if is_whole(units, MAX_USED) and is_whole(fraction, quota.period - 1)
+      and is_whole(limit, MAX_USED) and is_whole(total, EXACT)
+      and (limit > 0 or units + fraction == 0) then
+      return { generation = generation, written = written, locked_until = locked_until,
+        units = units, fraction = fraction, limit = limit, total = total }
+    end
+  end
+
+  function bucket.used(counter, quota, at)
+    local units, fraction = drained(counter, max(counter.limit, quota.limit), quota.period, at)
+    return fraction > 0 and units + 1 or units
+  end
+
+  function bucket.take(counter, quota, at, taken)
+    local units, fraction = drained(counter, max(counter.limit, quota.limit), quota.period, at)
+    taken = min(taken, MAX_USED)
+    local total = counter.total + taken
+    if units + fraction == 0 or quota.limit < counter.limit or total > EXACT then
+      counter.generation, total = (counter.generation + 1) % 2 ^ 32, taken
+    end
+    units = units + taken
+    if units >= quota.ceiling then units, fraction = quota.ceiling, 0 end
+    counter.units, counter.fraction, counter.limit, counter.total = units, fraction, quota.limit, total
+  end
+
+  function bucket.give_back(counter, quota, at, refund, charged_at, total_after_charge)
+    local period = quota.period
+    local units, fraction = drained(counter, counter.limit, period, at)
+
+    local refilled, refilled_fraction = muldiv(at - charged_at, counter.limit, period)
+    local given, given_fraction = minus(refund, 0, refilled, refilled_fraction, period)
+
+    local charged_since = max(counter.total - total_after_charge, 0)
+    local above, above_fraction = minus(units, fraction, charged_since, 0, period)
+    if above >= refund then above, above_fraction = refund, 0 end
+
+    if above > given or (above == given and above_fraction > given_fraction) then
+      given, given_fraction = above, above_fraction
+    end
+    counter.units, counter.fraction = minus(units, fraction, given, given_fraction, period)
+  end
+
+  function bucket.expires(counter, quota)
+    if counter.units + counter.fraction == 0 then return 0 end
+    local time, remainder = muldiv(counter.units, quota.period, counter.limit)
+    return counter.written + time + math.ceil((remainder + counter.fraction) / counter.limit)
+  end
+
+  function bucket.value(counter)
+    return encode(FORMAT, counter.generation, counter.written, counter.locked_until,
+      counter.units, counter.fraction, counter.limit, counter.total)
+  end
+
+  return bucket
+end

@@ -1,0 +1,190 @@
+//! The algorithms, as pure arithmetic on a counter's state.
+//!
+//! `lua/` holds the twin of everything here that changes a counter. What a caller is told is
+//! computed only here, by [`Counter::read`], for both backends.
+
+mod fixed_window;
+mod sliding_log;
+mod sliding_window;
+mod token_bucket;
+
+pub(crate) use fixed_window::FixedWindow;
+pub(crate) use sliding_log::SlidingLog;
+pub(crate) use sliding_window::SlidingWindow;
+pub(crate) use token_bucket::TokenBucket;
+
+use crate::clock::Micros;
+use crate::decision::{Origin, Reading, Ticket, Verdict};
+use crate::limit::Demand;
+use crate::quota::{Algorithm, Quota};
+
+/// The circumstances in which a tally is read or changed.
+#[derive(Clone, Copy)]
+struct Moment<'a> {
+    quota: &'a Quota,
+    /// When the tally was last changed.
+    written: Micros,
+    /// The later of now and `written`, so that time going backwards grants nothing.
+    at: Micros,
+}
+
+/// What each algorithm provides.
+trait Tally {
+    /// The whole units in use. Without a charge, this never rises as time passes.
+    fn used(&self, moment: Moment<'_>) -> u64;
+
+    /// The first instant at which at most `units` are in use. Asked only if more are now.
+    fn falls_to(&self, units: u64, moment: Moment<'_>) -> Micros;
+
+    /// Adds `units`, whether or not they fit.
+    fn take(&mut self, units: u64, generation: &mut u32, moment: Moment<'_>);
+
+    /// Returns up to `units` of the charge that `ticket` stands for.
+    fn give_back(&mut self, units: u64, ticket: &Ticket, moment: Moment<'_>);
+
+    /// The instant from which this is as good as new, or 0 if it already is.
+    fn expires(&self, period: Micros, written: Micros) -> Micros;
+}
+
+#[derive(Debug)]
+pub(crate) enum State {
+    TokenBucket(TokenBucket),
+    FixedWindow(FixedWindow),
+    SlidingWindow(SlidingWindow),
+    SlidingLog(Box<SlidingLog>),
+}
+
+macro_rules! with_tally {
+    ($state:expr, |$tally:ident| $body:expr) => {
+        match $state {
+            State::TokenBucket($tally) => $body,
+            State::FixedWindow($tally) => $body,
+            State::SlidingWindow($tally) => $body,
+            State::SlidingLog($tally) => $body,
+        }
+    };
+}
+
+/// All that is stored for one key of one limit.
+#[derive(Debug)]
+pub(crate) struct Counter {
+    /// Random at first, so that a receipt from before a reset matches nothing.
+    pub(crate) generation: u32,
+    pub(crate) written: Micros,
+    pub(crate) locked_until: Micros,
+    pub(crate) state: State,
+}
+
+impl Counter {
+    pub(crate) fn new(algorithm: Algorithm, generation: u32, now: Micros) -> Self {
+        let state = match algorithm {
+            Algorithm::TokenBucket => State::TokenBucket(TokenBucket::default()),
+            Algorithm::FixedWindow | Algorithm::AlignedWindow => {
+                State::FixedWindow(FixedWindow::default())
+            }
+            Algorithm::SlidingWindow => State::SlidingWindow(SlidingWindow::default()),
+            Algorithm::SlidingLog => State::SlidingLog(Box::default()),
+        };
+        Self { generation, written: now, locked_until: 0, state }
+    }
+
+    #[inline]
+    fn moment<'a>(&self, quota: &'a Quota, now: Micros) -> Moment<'a> {
+        Moment { quota, written: self.written, at: now.max(self.written) }
+    }
+
+    #[inline]
+    pub(crate) fn fits(&self, demand: &Demand, now: Micros) -> bool {
+        let moment = self.moment(&demand.quota, now);
+        let used = with_tally!(&self.state, |tally| tally.used(moment));
+        let has_room = demand.need <= demand.quota.capacity.saturating_sub(used);
+        demand.need == 0 || (has_room && moment.at >= self.locked_until)
+    }
+
+    /// Takes the demand's units or starts its lockout, as the verdicts require. `admitted` is the
+    /// verdict on the whole request. Returns whether anything changed.
+    #[inline]
+    pub(crate) fn apply(&mut self, demand: &Demand, fits: bool, admitted: bool, now: Micros) -> bool {
+        let moment = self.moment(&demand.quota, now);
+        // A bucket that never refills could never repay a debt.
+        let can_hold = demand.quota.limit > 0 || demand.quota.algorithm != Algorithm::TokenBucket;
+        if fits && admitted && demand.take > 0 && can_hold {
+            let generation = &mut self.generation;
+            // What a saturated counter drops, a refund of an earlier charge would free unfairly.
+            if demand.need == 0 {
+                let used = with_tally!(&self.state, |tally| tally.used(moment));
+                if used.saturating_add(demand.take) > demand.quota.ceiling() {
+                    *generation = generation.wrapping_add(1);
+                }
+            }
+            with_tally!(&mut self.state, |tally| tally.take(demand.take, generation, moment));
+            self.written = moment.at;
+            true
+        } else if !fits && demand.lockout > 0 && moment.at >= self.locked_until {
+            self.locked_until = moment.at + demand.lockout;
+            true
+        } else {
+            false
+        }
+    }
+
+    /// Returns whether the ticket was this counter's.
+    pub(crate) fn give_back(&mut self, quota: &Quota, units: u64, ticket: &Ticket, now: Micros) -> bool {
+        let is_ours = ticket.generation == self.generation && ticket.at <= self.written;
+        if is_ours {
+            let moment = self.moment(quota, now);
+            with_tally!(&mut self.state, |tally| tally.give_back(units, ticket, moment));
+            self.written = moment.at;
+        }
+        is_ours
+    }
+
+    #[inline]
+    pub(crate) fn expires(&self, period: Micros) -> Micros {
+        with_tally!(&self.state, |tally| tally.expires(period, self.written)).max(self.locked_until)
+    }
+
+    /// What to tell a caller whose demand did or did not fit.
+    #[inline]
+    pub(crate) fn read(&self, demand: &Demand, fits: bool, now: Micros) -> Reading {
+        let moment = self.moment(&demand.quota, now);
+        let used = with_tally!(&self.state, |tally| tally.used(moment));
+        let locked_for = if moment.at < self.locked_until { self.locked_until - now } else { 0 };
+        let wait_until_used = |units: u64| {
+            if used <= units {
+                return locked_for;
+            }
+            let instant = with_tally!(&self.state, |tally| tally.falls_to(units, moment));
+            instant.saturating_sub(now).max(locked_for)
+        };
+        let verdict = match demand.quota.capacity.checked_sub(demand.need) {
+            _ if fits => Verdict::Fits,
+            Some(room) => Verdict::Wait(wait_until_used(room)),
+            None => Verdict::Never,
+        };
+        let total = if let State::TokenBucket(bucket) = &self.state { bucket.total() } else { 0 };
+        let ticket = Ticket { generation: self.generation, at: self.written, total };
+        let reset_after = wait_until_used(0);
+        Reading { verdict, used, reset_after, locked_for, ticket, origin: Origin::Backend }
+    }
+
+    /// The entries that this keeps outside its fixed size.
+    #[inline]
+    pub(crate) fn log_entries(&self) -> usize {
+        if let State::SlidingLog(log) = &self.state { log.len() } else { 0 }
+    }
+}
+
+#[inline]
+fn product(a: u64, b: u64) -> u128 {
+    u128::from(a) * u128::from(b)
+}
+
+/// Rounds down and saturates. Most dividends fit the processor's own division, which is far faster.
+#[inline]
+fn quotient(dividend: u128, divisor: u64) -> u64 {
+    match u64::try_from(dividend) {
+        Ok(dividend) => dividend / divisor,
+        Err(_) => u64::try_from(dividend / u128::from(divisor)).unwrap_or(u64::MAX),
+    }
+}

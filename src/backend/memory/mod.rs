@@ -1,0 +1,88 @@
+//! Counters in this process's memory.
+
+mod budget;
+mod entry;
+mod shard;
+mod store;
+
+pub(crate) use store::MemoryStore;
+
+use super::{Backend, IntoStore, Kind, Store};
+use crate::clock::Clock;
+
+pub(crate) const DEFAULT_MAX_KEYS: usize = 1_000_000;
+const DEFAULT_MAX_LOG_ENTRIES: usize = 10_000_000;
+
+/// Counts in this process. It needs no runtime and no task, and a check never waits.
+///
+/// A counter takes under 100 bytes, however long its key: only a fingerprint of the key is kept.
+/// Expired counters leave in small steps as traffic passes.
+///
+/// ```
+/// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+///
+/// let limiter = Limiter::new(MemoryBackend::new().max_keys(100));
+/// let limit = Limit::new("daily", Quota::per_day(5))?;
+/// for key in 0..150 {
+///     assert!(limiter.check_sync(&limit, key)?.is_admitted());
+/// }
+/// assert_eq!((limiter.health().keys_in_memory(), limiter.health().evictions()), (100, 50));
+/// # Ok::<(), tower_quota::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct MemoryBackend {
+    max_keys: usize,
+    max_log_entries: usize,
+    clock: Clock,
+}
+
+impl MemoryBackend {
+    /// A backend with the default caps, on the system's clock.
+    pub fn new() -> Self {
+        let clock = Clock::system();
+        Self { max_keys: DEFAULT_MAX_KEYS, max_log_entries: DEFAULT_MAX_LOG_ENTRIES, clock }
+    }
+
+    /// A hard cap on the number of counters: 1,000,000 by default, and at least 1.
+    ///
+    /// At the cap, a new counter evicts the least used of a sample. So a flood of one-off keys does
+    /// not free a spent one, though a table full of spent keys must.
+    pub fn max_keys(mut self, max_keys: usize) -> Self {
+        self.max_keys = max_keys;
+        self
+    }
+
+    /// A cap on the entries of all sliding logs together: 10,000,000 by default, of 16 bytes each.
+    ///
+    /// At the cap, a log adds each admission to its newest entry and moves that entry up to now.
+    /// This can delay a client, and never admits too many. A log can always hold one entry.
+    pub fn max_log_entries(mut self, max_log_entries: usize) -> Self {
+        self.max_log_entries = max_log_entries;
+        self
+    }
+
+    /// Decides by another clock, such as a [`ManualClock`](crate::ManualClock).
+    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.clock = clock.into();
+        self
+    }
+
+    pub(crate) fn build(self) -> MemoryStore {
+        MemoryStore::new(self.max_keys, self.max_log_entries, self.clock)
+    }
+}
+
+impl Default for MemoryBackend {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Backend for MemoryBackend {}
+
+impl IntoStore for MemoryBackend {
+    fn into_store(self) -> Store {
+        Store(Kind::Memory(self.build()))
+    }
+}

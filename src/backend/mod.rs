@@ -1,0 +1,48 @@
+//! The stores, each of which applies a set of charges atomically.
+
+#[cfg(feature = "test-util")]
+mod faulty;
+mod memory;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote store is built"))]
+mod remote;
+
+#[cfg(feature = "test-util")]
+pub use faulty::FaultyBackend;
+pub use memory::MemoryBackend;
+pub(crate) use memory::{DEFAULT_MAX_KEYS, MemoryStore};
+pub(crate) use remote::{Answer, Failure, Operation, PendingAnswer, RemoteStore};
+pub(crate) use sealed::{IntoStore, Kind, Store};
+
+#[cfg(all(feature = "redis", fuzzing))]
+pub(crate) use self::redis::exercise_reply;
+#[cfg(feature = "redis")]
+pub use self::redis::{RedisBackend, RedisBuilder};
+
+/// Where a [`Limiter`](crate::Limiter) keeps its counters: a [`MemoryBackend`] or, with the `redis`
+/// feature, a `RedisBackend`.
+///
+/// The trait is sealed, so that operations can be added to it.
+pub trait Backend: IntoStore {}
+
+#[allow(unreachable_pub, reason = "a supertrait of a public trait must be public")]
+mod sealed {
+    use std::sync::Arc;
+
+    use super::{MemoryStore, RemoteStore};
+
+    pub trait IntoStore {
+        fn into_store(self) -> Store;
+    }
+
+    #[derive(Debug)]
+    pub struct Store(pub(crate) Kind);
+
+    #[derive(Debug)]
+    pub(crate) enum Kind {
+        Memory(MemoryStore),
+        #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote store is built"))]
+        Remote(Arc<dyn RemoteStore>),
+    }
+}

@@ -1,0 +1,67 @@
+//! A refusal, as an error.
+
+use std::{fmt, time::Duration};
+
+use super::{Decision, Outcome, Verdict};
+
+/// A [`Decision`] that refused, as an error.
+///
+/// It converts to what the layer would have sent: an `http::Response`, an axum response (feature
+/// `axum`) or a `tonic::Status` (feature `tonic`).
+///
+/// ```
+/// use tower_quota::{Denial, Limit, Limiter, MemoryBackend, Quota};
+///
+/// let limiter = Limiter::new(MemoryBackend::new());
+/// let closed = Limit::new("closed", Quota::per_hour(0))?;
+///
+/// let denial: Denial = limiter.check_sync(&closed, "ada")?.into_result().unwrap_err();
+/// assert_eq!(denial.retry_after(), None);
+/// assert_eq!(http::Response::<String>::from(denial).status(), 429);
+/// # Ok::<(), tower_quota::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Denial(Box<Decision>);
+
+impl Denial {
+    pub(crate) fn new(decision: Decision) -> Self {
+        Self(Box::new(decision))
+    }
+
+    /// The decision, with every limit's outcome.
+    pub fn decision(&self) -> &Decision {
+        &self.0
+    }
+
+    /// The outcomes of the enforced limits that refused.
+    pub fn violations(&self) -> impl Iterator<Item = &Outcome> {
+        self.0.outcomes.iter().filter(|outcome| outcome.refuses())
+    }
+
+    /// How long to wait. `None` means that the request can never be admitted.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after()
+    }
+
+    /// Whether the cause is a failed backend and not the client: 503 in place of 429.
+    pub fn is_unavailable(&self) -> bool {
+        self.0.verdict() == Verdict::Unavailable
+    }
+}
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut separator = match self.0.verdict() {
+            Verdict::Unavailable => return f.write_str("the rate limiter is unavailable"),
+            Verdict::Never => "the request costs more than its quota ever allows: ",
+            _ => "quota exceeded: ",
+        };
+        for outcome in self.violations() {
+            write!(f, "{separator}{}", outcome.name())?;
+            separator = ", ";
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Denial {}

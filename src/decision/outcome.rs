@@ -1,0 +1,120 @@
+//! One limit's part in a decision.
+
+use std::{fmt, time::Duration};
+
+use super::{Origin, Reading, Verdict};
+use crate::identity::KeyId;
+use crate::limit::{Charge, Demand};
+use crate::quota::Quota;
+
+/// What one limit said about a request, and how its counter stood afterwards.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Outcome {
+    pub(crate) charge: Charge,
+    pub(crate) demand: Demand,
+    /// Filled in by whichever store decides.
+    pub(crate) reading: Reading,
+}
+
+impl Outcome {
+    #[inline]
+    pub(crate) fn pending(charge: Charge) -> Self {
+        Self { demand: charge.demand(), charge, reading: Reading::default() }
+    }
+
+    /// The limit's name.
+    pub fn name(&self) -> &str {
+        self.charge.limit.name()
+    }
+
+    /// The quota that applied: the request's own, or in a local fallback this replica's share.
+    pub fn quota(&self) -> Quota {
+        self.demand.quota
+    }
+
+    /// A loggable name for the key.
+    pub fn key_id(&self) -> KeyId {
+        self.charge.key.id()
+    }
+
+    /// The units that were asked for.
+    pub fn cost(&self) -> u64 {
+        self.charge.cost
+    }
+
+    /// The units in use, rounded up. Debt or a lowered plan can take it past the limit.
+    pub fn used(&self) -> u64 {
+        self.reading.used
+    }
+
+    /// The whole units that could be used now. 0 during a lockout.
+    #[inline]
+    pub fn remaining(&self) -> u64 {
+        match self.reading.locked_for {
+            0 => self.demand.quota.capacity.saturating_sub(self.reading.used),
+            _ => 0,
+        }
+    }
+
+    /// How long until the quota is whole again.
+    pub fn reset_after(&self) -> Duration {
+        Duration::from_micros(self.reading.reset_after)
+    }
+
+    /// Whether this limit denied the request or, for a shadow limit, would have.
+    #[inline]
+    pub fn is_denied(&self) -> bool {
+        self.reading.verdict != Verdict::Fits
+    }
+
+    /// How long until this limit would admit the cost. `None` if it does now, or never will.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.reading.verdict.wait().map(Duration::from_micros)
+    }
+
+    /// How much longer the key is locked out, if it is.
+    pub fn locked_for(&self) -> Option<Duration> {
+        (self.reading.locked_for > 0).then(|| Duration::from_micros(self.reading.locked_for))
+    }
+
+    /// Whether the limit is a [shadow](crate::Limit::shadow).
+    pub fn is_shadow(&self) -> bool {
+        self.demand.shadow
+    }
+
+    /// Whether a [failure policy](crate::OnFailure) decided, in place of the backend. Unless that
+    /// policy is `local`, nothing was counted and the counter reads as unused.
+    pub fn is_fallback(&self) -> bool {
+        self.reading.origin != Origin::Backend
+    }
+
+    #[inline]
+    pub(crate) fn refuses(&self) -> bool {
+        self.is_denied() && !self.demand.shadow
+    }
+
+    /// Whether a client is told its numbers.
+    #[inline]
+    pub(crate) fn is_shown(&self) -> bool {
+        !self.demand.shadow && self.reading.origin != Origin::Uncounted
+    }
+}
+
+impl fmt::Debug for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outcome")
+            .field("name", &self.name())
+            .field("quota", &self.quota())
+            .field("key_id", &self.key_id())
+            .field("cost", &self.cost())
+            .field("used", &self.used())
+            .field("remaining", &self.remaining())
+            .field("reset_after", &self.reset_after())
+            .field("is_denied", &self.is_denied())
+            .field("retry_after", &self.retry_after())
+            .field("locked_for", &self.locked_for())
+            .field("is_shadow", &self.is_shadow())
+            .field("is_fallback", &self.is_fallback())
+            .finish()
+    }
+}

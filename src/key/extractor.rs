@@ -1,0 +1,74 @@
+//! The type of every key extractor, and how they combine.
+
+use std::{fmt, sync::Arc};
+
+use http::request::Parts;
+
+use super::NoPeer;
+use crate::error::Error;
+use crate::identity::Key;
+
+type Extract = dyn Fn(&Parts) -> Result<Option<Key>, NoPeer> + Send + Sync;
+
+/// Takes a [`Key`] from a request's head. The functions of [this module](super) make them.
+#[derive(Clone)]
+#[must_use]
+pub struct Extractor {
+    extract: Arc<Extract>,
+    /// Reported when a layer is built, so that extractors combine without a `?` after each.
+    pub(crate) fault: Option<Error>,
+}
+
+impl Extractor {
+    pub(super) fn new(
+        extract: impl Fn(&Parts) -> Result<Option<Key>, NoPeer> + Send + Sync + 'static,
+    ) -> Self {
+        Self { extract: Arc::new(extract), fault: None }
+    }
+
+    pub(super) fn invalid(fault: Error) -> Self {
+        Self { fault: Some(fault), ..Self::new(|_| Ok(None)) }
+    }
+
+    /// This key if the request has it, and otherwise `other`'s.
+    pub fn or(self, other: Self) -> Self {
+        let fault = self.fault.clone().or(other.fault.clone());
+        let either = move |request: &Parts| match self.key_of(request)? {
+            None => other.key_of(request),
+            found => Ok(found),
+        };
+        Self { fault, ..Self::new(either) }
+    }
+
+    /// Both keys as one, which equals the key of the tuple of both. It is missing if either is.
+    pub fn and(self, other: Self) -> Self {
+        let fault = self.fault.clone().or(other.fault.clone());
+        let both = move |request: &Parts| {
+            Ok(self.key_of(request)?.zip(other.key_of(request)?).map(Key::from))
+        };
+        Self { fault, ..Self::new(both) }
+    }
+
+    /// The request's key, for a direct call on the counters that a layer uses. `None` if missing.
+    ///
+    /// # Errors
+    ///
+    /// If the extractor is invalid, or needs a peer address that the server does not provide.
+    pub fn extract(&self, request: &Parts) -> Result<Option<Key>, Error> {
+        match &self.fault {
+            Some(fault) => Err(fault.clone()),
+            None => Ok(self.key_of(request)?),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn key_of(&self, request: &Parts) -> Result<Option<Key>, NoPeer> {
+        (self.extract)(request)
+    }
+}
+
+impl fmt::Debug for Extractor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Extractor").finish_non_exhaustive()
+    }
+}

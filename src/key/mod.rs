@@ -1,0 +1,131 @@
+//! Ways to take a [`Key`] from a request's head.
+//!
+//! **Text that the client invents is not an identity**: each new value is a new budget. Key on what
+//! authentication verified, with [`extension`], and put a per-address rule beside any rule on a
+//! [`header`], a [`bearer_token`], a [`query`] parameter or a [`path`].
+//!
+//! ```
+//! use tower_quota::{Key, key};
+//!
+//! #[derive(Clone)]
+//! struct Account {
+//!     id: u64,
+//! }
+//!
+//! let who = key::extension(|account: &Account| account.id).or(key::peer_ip());
+//!
+//! let request = http::Request::builder().extension(Account { id: 7 }).body(())?;
+//! assert_eq!(who.extract(&request.into_parts().0)?, Some(Key::from(7)));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod address;
+mod extractor;
+mod forwarding;
+mod networks;
+mod peer;
+mod proxies;
+#[cfg(feature = "axum")]
+mod route;
+
+pub use address::{client_ip, client_network, peer_ip};
+pub use extractor::Extractor;
+use http::{HeaderName, Method, header::AUTHORIZATION, request::Parts};
+pub use networks::Networks;
+pub(crate) use peer::NoPeer;
+pub use peer::PeerAddr;
+use percent_encoding::percent_decode_str;
+pub use proxies::Proxies;
+#[cfg(feature = "axum")]
+pub use route::{matched_route, path_param};
+
+use crate::error::{Error, quoted};
+use crate::identity::{Key, Source};
+
+/// A header's value, without the spaces around it. An empty or repeated header is a missing key.
+///
+/// A name that is not a header's is an error when the layer is built.
+pub fn header(name: impl AsRef<str>) -> Extractor {
+    match header_name(name.as_ref()) {
+        Ok(name) => from_fn(move |request| {
+            Some(Key::named(Source::Header, name.as_str(), sole_header(request, &name)?))
+        }),
+        Err(error) => Extractor::invalid(error),
+    }
+}
+
+/// The token of an `Authorization: Bearer` header. It is not verified.
+pub fn bearer_token() -> Extractor {
+    from_fn(|request| {
+        let (scheme, token) = sole_header(request, &AUTHORIZATION)?.split_at_checked(6)?;
+        let is_bearer = scheme.eq_ignore_ascii_case(b"bearer") && token.first()?.is_ascii_whitespace();
+        is_bearer.then(|| Key::bearer_token(token.trim_ascii()))
+    })
+}
+
+/// A query parameter, percent-decoded. An empty or repeated parameter is a missing key.
+pub fn query(name: impl Into<String>) -> Extractor {
+    let name = name.into();
+    from_fn(move |request| {
+        let pairs = form_urlencoded::parse(request.uri.query()?.as_bytes());
+        let (_, value) = sole(pairs.filter(|(found, _)| *found == name))?;
+        (!value.is_empty()).then(|| Key::query(&name, &value))
+    })
+}
+
+/// What `key` makes of the request's extension of type `T`, such as the account that an
+/// authentication layer in front has put there.
+pub fn extension<T, K>(key: impl Fn(&T) -> K + Send + Sync + 'static) -> Extractor
+where
+    T: Send + Sync + 'static,
+    K: Into<Key>,
+{
+    from_fn(move |request| request.extensions.get().map(&key))
+}
+
+/// The request's method. `HEAD` counts as `GET`, since it runs the same handler.
+pub fn method() -> Extractor {
+    from_fn(|request| {
+        let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
+        Some(Key::part(Source::Method, method.as_str().as_bytes()))
+    })
+}
+
+/// The request's path, percent-decoded. For gRPC it names the service and the method.
+pub fn path() -> Extractor {
+    from_fn(|request| {
+        let path = std::borrow::Cow::from(percent_decode_str(request.uri.path()));
+        Some(Key::part(Source::Path, &path))
+    })
+}
+
+/// The same key for every request, which makes one budget for all.
+pub fn constant(key: impl Into<Key>) -> Extractor {
+    let key = key.into();
+    from_fn(move |_| Some(key.clone()))
+}
+
+/// Whatever `extract` returns. `None` is a missing key.
+///
+/// To key on text in the request, return `Some(Key::from(text))`.
+pub fn from_fn<K: Into<Key>>(
+    extract: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
+) -> Extractor {
+    Extractor::new(move |request| Ok(extract(request).map(Into::into)))
+}
+
+fn header_name(name: &str) -> Result<HeaderName, Error> {
+    name.trim().parse().map_err(|_| {
+        Error::invalid(format!("invalid header name {}: write it like x-api-key", quoted(name)))
+    })
+}
+
+/// Servers disagree on which of several values counts, so several are as good as none.
+fn sole<T>(mut values: impl Iterator<Item = T>) -> Option<T> {
+    values.next().filter(|_| values.next().is_none())
+}
+
+fn sole_header<'a>(request: &'a Parts, name: &HeaderName) -> Option<&'a [u8]> {
+    let value = sole(request.headers.get_all(name).iter())?.as_bytes().trim_ascii();
+    (!value.is_empty()).then_some(value)
+}

@@ -1,0 +1,76 @@
+//! Which requests a rule counts.
+
+use std::{fmt, sync::Arc};
+
+use crate::response::ResponseStatus;
+
+/// Which requests a [`Rule`](crate::Rule) counts, by how they end.
+///
+/// The rule charges each request as it arrives, and refunds those that it does not count, so
+/// parallel guesses cannot slip past it. The response waits for the refund, so a client that sends
+/// requests one after another never meets its own refunded charge.
+///
+/// A request with no status stays charged: the client disconnected, or the inner service returned an
+/// error. gRPC-Web hides its status in the body, so put the limiter inside the gRPC-Web layer.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_quota::{Count, Quota, Rule, key};
+///
+/// let guesses = Rule::new("failed-logins", Quota::per_hour(5), key::peer_ip())
+///     .count(Count::when(|status| status.http() == 401))
+///     .lockout(Duration::from_secs(900));
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Count {
+    only: Option<Arc<dyn Fn(ResponseStatus) -> bool + Send + Sync>>,
+    pub(super) afterwards: bool,
+}
+
+impl Count {
+    /// Every request. This is the default.
+    pub fn all() -> Self {
+        Self::default()
+    }
+
+    /// The requests that [fail](ResponseStatus::is_failure).
+    pub fn failures() -> Self {
+        Self::when(|status| status.is_failure())
+    }
+
+    /// The requests that do not [fail](ResponseStatus::is_failure).
+    pub fn successes() -> Self {
+        Self::when(|status| !status.is_failure())
+    }
+
+    /// The requests whose status passes `predicate`.
+    pub fn when(predicate: impl Fn(ResponseStatus) -> bool + Send + Sync + 'static) -> Self {
+        Self { only: Some(Arc::new(predicate)), afterwards: false }
+    }
+
+    /// The other order: refuses only when nothing remains, and charges once the status is known.
+    ///
+    /// Requests that will not count then never hold each other up, but concurrent requests that do
+    /// count can overshoot the limit.
+    pub fn afterwards(mut self) -> Self {
+        self.afterwards = true;
+        self
+    }
+
+    #[inline]
+    pub(super) fn needs_status(&self) -> bool {
+        self.only.is_some() || self.afterwards
+    }
+
+    pub(super) fn includes(&self, status: ResponseStatus) -> bool {
+        self.only.as_ref().is_none_or(|only| only(status))
+    }
+}
+
+impl fmt::Debug for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut count = f.debug_struct("Count");
+        count.field("all", &self.only.is_none()).field("afterwards", &self.afterwards).finish()
+    }
+}

@@ -1,0 +1,100 @@
+//! Rate limiting as a Tower layer for axum, tonic and hyper, in memory or on Redis.
+//!
+//! ```
+//! use axum::{Router, routing::get};
+//! use tower_quota::{Quota, RateLimitLayer};
+//!
+//! // 60 requests a minute for each client address, counted in this process.
+//! let app: Router = Router::new()
+//!     .route("/", get("Hello"))
+//!     .layer(RateLimitLayer::per_ip(Quota::per_minute(60)));
+//! // Serve `app.into_make_service_with_connect_info::<SocketAddr>()`, so that the address is known.
+//! ```
+//!
+//! # The parts
+//!
+//! | Type | What it is |
+//! |---|---|
+//! | [`Quota`] | How much in what time, counted by which [`Algorithm`] |
+//! | [`Key`] | Whom to count. The [`key`] module takes one from a request |
+//! | [`Limit`] | A named quota, with a lockout, a shadow mode and a failure policy |
+//! | [`Limiter`] | Makes a [`Decision`] on a [`Backend`], with no HTTP |
+//! | [`Rule`] | A limit, and how a request supplies its key, cost and quota |
+//! | [`RateLimitLayer`] | Applies rules to requests, and answers those that are denied |
+//!
+//! # What it guarantees
+//!
+//! For every algorithm, in memory and on Redis:
+//!
+//! 1. **Never too many**, across any number of threads, tasks and replicas.
+//! 2. **A denial is free.** It uses nothing and stores nothing, a lockout's start aside.
+//! 3. **All or nothing.** A request under several limits is charged to all of them or to none.
+//! 4. **The wait is exact.** With no other traffic, a request is denied one microsecond before
+//!    [`retry_after`](Decision::retry_after) and admitted at it.
+//! 5. **Backends agree.** The same calls at the same times give equal decisions.
+//! 6. **Everything stored expires**, once it can no longer affect a decision.
+//! 7. **Time going backwards grants nothing.**
+//!
+//! The exceptions are a [full memory table](MemoryBackend::max_keys), different keys on Redis
+//! Cluster, an [outage](OnFailure) and the [denial cache](LimiterBuilder::denial_cache).
+//!
+//! # Features
+//!
+//! | Feature | What it adds |
+//! |---|---|
+//! | `axum` (default) | axum's peer address and routes as keys, and `IntoResponse` for [`Denial`] |
+//! | `tonic` | tonic's peer address, `NamedService`, and `Status` from [`Denial`] |
+//! | `redis` | `RedisBackend`, for one server |
+//! | `redis-cluster`, `redis-sentinel` | Redis Cluster and Sentinel |
+//! | `tokio-rustls-comp`, `tokio-native-tls-comp` | `rediss://` URLs. With rustls, the application installs the crypto provider |
+//! | `tls-rustls-webpki-roots` | rustls, with Mozilla's root certificates in place of the system's |
+//! | `serde` | [`Quota`] in configuration files |
+//! | `metrics` | Counts and latencies, through the `metrics` crate |
+//! | `test-util` | A backend that fails on demand, and a peer address for test requests |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+// Each group imports only from those above it.
+mod clock;
+mod error;
+mod identity;
+mod quota;
+
+mod limit;
+
+mod decision;
+
+mod algorithm;
+
+mod backend;
+
+mod limiter;
+
+pub mod key;
+
+mod response;
+
+mod layer;
+#[cfg(feature = "test-util")]
+pub mod test_util;
+
+pub use backend::{Backend, MemoryBackend};
+#[cfg(feature = "redis")]
+pub use backend::{RedisBackend, RedisBuilder};
+pub use clock::{Clock, ManualClock};
+pub use decision::{Decision, Denial, Outcome};
+pub use error::Error;
+pub use identity::{Key, KeyId};
+pub use layer::{Allowance, Count, OnMissingKey, Rule};
+pub use layer::{RateLimit, RateLimitLayer, RateLimitLayerBuilder, ResponseBody, ResponseFuture};
+pub use limit::{Charge, Limit, OnFailure};
+pub use limiter::{Admission, Health, Limiter, LimiterBuilder, Receipt, Settlement};
+pub use quota::{Algorithm, Quota};
+pub use response::{HeaderStyle, ResponseStatus};
+
+/// Lets the fuzzer reach the reader of Redis's replies.
+#[cfg(all(feature = "redis", fuzzing))]
+#[doc(hidden)]
+pub fn fuzz_reply(bytes: &[u8]) {
+    backend::exercise_reply(bytes);
+}

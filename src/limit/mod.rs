@@ -1,0 +1,109 @@
+//! A named quota with its options, and what one call asks of it.
+
+mod charge;
+mod on_failure;
+
+use std::time::Duration;
+
+pub use charge::Charge;
+pub(crate) use charge::Demand;
+pub use on_failure::OnFailure;
+pub(crate) use on_failure::Policy;
+
+use crate::clock::{self, Micros};
+use crate::error::Error;
+use crate::identity::{Fingerprint, Name};
+use crate::quota::{MAX_PERIOD, Quota};
+
+/// The most rules in a layer, and the most charges in one atomic call.
+pub(crate) const MAX_LIMITS: usize = 64;
+
+/// A name, a [`Quota`] and its options.
+///
+/// A counter is named by its limit's name, algorithm and period, and by a [`Key`](crate::Key).
+/// Layers and direct calls that share a limiter, or a Redis prefix, share the counters of equal
+/// name. The limit and the burst are not part of it, so a change of plan keeps what was used.
+///
+/// ```
+/// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+///
+/// let limiter = Limiter::new(MemoryBackend::new());
+/// let free = Limit::new("daily", Quota::per_day(1))?;
+/// let paid = free.clone().with_quota(Quota::per_day(100));
+///
+/// assert_eq!(limiter.check_sync(&free, "ada")?.remaining(), Some(0));
+/// assert_eq!(limiter.check_sync(&paid, "ada")?.remaining(), Some(98));
+/// # Ok::<(), tower_quota::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Limit {
+    pub(crate) name: Name,
+    pub(crate) quota: Quota,
+    /// Of the name, algorithm and period, so that a check hashes only its key.
+    pub(crate) fingerprint: Fingerprint,
+    pub(crate) lockout: Micros,
+    pub(crate) shadow: bool,
+    pub(crate) on_failure: Option<OnFailure>,
+}
+
+impl Limit {
+    /// A limit with no lockout, under the limiter's failure policy.
+    ///
+    /// # Errors
+    ///
+    /// Unless the name is 1 to 64 ASCII letters, digits, `-`, `_` or `.`.
+    pub fn new(name: impl AsRef<str>, quota: Quota) -> Result<Self, Error> {
+        let name = Name::new(name.as_ref())?;
+        let fingerprint = fingerprint(&name, &quota);
+        Ok(Self { name, quota, fingerprint, lockout: 0, shadow: false, on_failure: None })
+    }
+
+    /// The same limit under another quota, such as one customer's plan.
+    #[must_use]
+    pub fn with_quota(mut self, quota: Quota) -> Self {
+        if (quota.algorithm, quota.period) != (self.quota.algorithm, self.quota.period) {
+            self.fingerprint = fingerprint(&self.name, &quota);
+        }
+        self.quota = quota;
+        self
+    }
+
+    /// Refuses a key for `duration` (366 days at most) from its first denial. Denials meanwhile do
+    /// not extend it.
+    #[must_use]
+    pub fn lockout(mut self, duration: Duration) -> Self {
+        self.lockout = clock::micros(duration).min(MAX_PERIOD);
+        self
+    }
+
+    /// Counts and reports, but never refuses and never appears in headers.
+    #[must_use]
+    pub fn shadow(mut self) -> Self {
+        self.shadow = true;
+        self
+    }
+
+    /// Overrides the limiter's policy for when the backend fails.
+    #[must_use]
+    pub fn on_failure(mut self, policy: OnFailure) -> Self {
+        self.on_failure = Some(policy);
+        self
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        self.name.as_str()
+    }
+
+    /// The quota.
+    pub fn quota(&self) -> Quota {
+        self.quota
+    }
+}
+
+fn fingerprint(name: &Name, quota: &Quota) -> Fingerprint {
+    Fingerprint::default()
+        .and(name.as_str().as_bytes())
+        .and(quota.algorithm.name().as_bytes())
+        .and(&quota.period.to_le_bytes())
+}

@@ -1,0 +1,56 @@
+//! An admitted decision with its receipts.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::{Limiter, Receipt};
+use crate::decision::Decision;
+
+/// An admitted [`Decision`], and the [`Receipt`]s to settle it with. Clones share the receipts.
+///
+/// [`Limiter::reserve`] returns one. A layer puts one in the request's extensions when a rule
+/// [with a receipt](crate::Rule::with_receipt) applied.
+#[derive(Clone, Debug)]
+pub struct Admission(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    decision: Decision,
+    /// In the order of the outcomes.
+    receipts: Mutex<Vec<Option<Receipt>>>,
+    /// That of a layer further out, which this one replaced in the request's extensions.
+    outer: Option<Admission>,
+}
+
+impl Admission {
+    pub(crate) fn new(
+        limiter: &Limiter,
+        decision: Decision,
+        wants_receipt: impl Fn(usize) -> bool,
+        outer: Option<Self>,
+    ) -> Self {
+        let issue = |(index, outcome)| wants_receipt(index).then(|| Receipt::new(limiter, outcome))?;
+        let receipts = Mutex::new(decision.outcomes.iter().enumerate().map(issue).collect());
+        Self(Arc::new(Shared { decision, receipts, outer }))
+    }
+
+    /// The decision that admitted the request.
+    pub fn decision(&self) -> &Decision {
+        &self.0.decision
+    }
+
+    /// Takes the receipt of the limit of this name. If several charges have the name, each call
+    /// takes the next. The receipts of layers further out are found too.
+    ///
+    /// `None` if it was taken already, or if the limit charged nothing: it did not apply, its cost
+    /// was 0, or it is a shadow that would have denied.
+    pub fn take_receipt(&self, name: &str) -> Option<Receipt> {
+        let outcomes = self.0.decision.outcomes.iter().enumerate();
+        let mut named = outcomes.filter(|(_, outcome)| outcome.name() == name);
+        let own = named.find_map(|(index, _)| self.take_receipt_at(index));
+        own.or_else(|| self.0.outer.as_ref()?.take_receipt(name))
+    }
+
+    pub(crate) fn take_receipt_at(&self, index: usize) -> Option<Receipt> {
+        self.0.receipts.lock().unwrap_or_else(PoisonError::into_inner).get_mut(index)?.take()
+    }
+}

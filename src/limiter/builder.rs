@@ -1,0 +1,94 @@
+//! The settings of a limiter.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{Limiter, Observer, Remote, Shared};
+use crate::backend::{DEFAULT_MAX_KEYS, Kind, MemoryBackend, Store};
+use crate::decision::Decision;
+use crate::limit::OnFailure;
+
+/// The settings of a [`Limiter`]. All but [`on_decision`](Self::on_decision) concern a backend that
+/// can fail, and do nothing for the memory backend.
+#[derive(Debug)]
+#[must_use]
+pub struct LimiterBuilder {
+    store: Store,
+    on_failure: OnFailure,
+    fallback_max_keys: usize,
+    denial_cache: Duration,
+    observer: Observer,
+}
+
+impl LimiterBuilder {
+    pub(super) fn new(store: Store) -> Self {
+        Self {
+            store,
+            on_failure: OnFailure::local(),
+            fallback_max_keys: DEFAULT_MAX_KEYS,
+            denial_cache: Duration::from_secs(1),
+            observer: Observer::default(),
+        }
+    }
+
+    /// What to do while the backend fails, for the limits that do not say.
+    pub fn on_failure(mut self, policy: OnFailure) -> Self {
+        self.on_failure = policy;
+        self
+    }
+
+    /// The [cap](MemoryBackend::max_keys) on the counters of the local fallback.
+    pub fn fallback_max_keys(mut self, max_keys: usize) -> Self {
+        self.fallback_max_keys = max_keys;
+        self
+    }
+
+    /// For how long at most this process repeats one of Redis's denials without asking again:
+    /// 1 second by default. Zero turns the cache off.
+    ///
+    /// A flood then costs Redis about as much as the requests that are admitted. In exchange, a
+    /// refund or a reset on another replica may go unseen for this long.
+    pub fn denial_cache(mut self, at_most: Duration) -> Self {
+        self.denial_cache = at_most;
+        self
+    }
+
+    /// Calls `hook` with each decision of a layer, a check or a reservation, before the caller sees
+    /// it. Peeks, settlements and unconditional charges are not decisions. Hooks run in the order
+    /// they were added, and should be quick.
+    ///
+    /// ```
+    /// use std::sync::mpsc;
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// let (report, reports) = mpsc::channel();
+    /// let limiter = Limiter::builder(MemoryBackend::new())
+    ///     .on_decision(move |decision| {
+    ///         for outcome in decision.outcomes().iter().filter(|outcome| outcome.is_denied()) {
+    ///             report.send(outcome.name().to_owned()).unwrap();
+    ///         }
+    ///     })
+    ///     .build();
+    ///
+    /// let trial = Limit::new("trial", Quota::per_hour(0))?.shadow();
+    /// assert!(limiter.check_sync(&trial, "ada")?.is_admitted());
+    /// assert_eq!(reports.try_recv().as_deref(), Ok("trial"));
+    /// # Ok::<(), tower_quota::Error>(())
+    /// ```
+    pub fn on_decision(mut self, hook: impl Fn(&Decision) + Send + Sync + 'static) -> Self {
+        self.observer.add_hook(Box::new(hook));
+        self
+    }
+
+    /// Makes the limiter.
+    pub fn build(self) -> Limiter {
+        let (memory, remote) = match self.store.0 {
+            Kind::Memory(memory) => (memory, None),
+            Kind::Remote(store) => {
+                let fallback = MemoryBackend::new().max_keys(self.fallback_max_keys);
+                let fallback = fallback.clock(store.clock().clone()).build();
+                (fallback, Some(Remote::new(store, self.on_failure, self.denial_cache)))
+            }
+        };
+        Limiter(Arc::new(Shared { memory, remote, observer: self.observer }))
+    }
+}

@@ -1,0 +1,116 @@
+//! Settling a charge afterwards.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::{cmp::Ordering, fmt};
+
+use super::Limiter;
+use crate::backend::Operation;
+use crate::decision::{Origin, Outcome};
+use crate::error::Error;
+
+/// An admitted charge, which can be settled once, lower or higher. Dropped, it keeps its charge.
+///
+/// Get one from an [`Admission`](crate::Admission). It settles against the store that issued it:
+/// one from the local fallback never touches Redis.
+///
+/// ```
+/// use tower_quota::{Charge, Limit, Limiter, ManualClock, MemoryBackend, Quota};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+/// let tokens = Limit::new("tokens", Quota::per_minute(1_000))?;
+///
+/// let admission = limiter.reserve([Charge::new(&tokens, "ada").cost(500)]).await?;
+/// admission.take_receipt("tokens").unwrap().settle(120).await?;
+///
+/// assert_eq!(limiter.peek(&tokens, "ada").await.remaining(), Some(880));
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct Receipt {
+    limiter: Limiter,
+    outcome: Outcome,
+    is_settled: bool,
+}
+
+impl Receipt {
+    /// `None` if the outcome charged nothing and will not.
+    pub(super) fn new(limiter: &Limiter, outcome: &Outcome) -> Option<Self> {
+        let issue = || Self { limiter: limiter.clone(), outcome: outcome.clone(), is_settled: false };
+        (outcome.cost() > 0 && !outcome.is_denied()).then(issue)
+    }
+
+    /// The cost that was admitted.
+    pub fn cost(&self) -> u64 {
+        self.outcome.cost()
+    }
+
+    /// Makes the charge `cost` in all. 0 is a refund.
+    ///
+    /// A lower cost never leaves the key with more than if it had been that low from the start, so
+    /// it gives nothing after a reset or after its window. A higher cost is always accepted, even
+    /// past the limit.
+    ///
+    /// The work starts at once. Await the [`Settlement`] to know that it is done, or drop it, as in a
+    /// body's `poll_frame` or in a destructor.
+    pub fn settle(mut self, cost: u64) -> Settlement {
+        self.settle_once(cost)
+    }
+
+    fn settle_once(&mut self, cost: u64) -> Settlement {
+        self.is_settled = true;
+        let (outcome, shared) = (&mut self.outcome, &self.limiter.0);
+        let taken = outcome.demand.take;
+        let operation = match cost.cmp(&taken) {
+            Ordering::Equal => return Settlement(None),
+            Ordering::Less => Operation::Refund(outcome, taken - cost),
+            Ordering::Greater => {
+                outcome.demand = outcome.demand.unconditional(cost - taken);
+                Operation::Charge(outcome)
+            }
+        };
+        match (operation.outcomes()[0].reading.origin, &shared.remote) {
+            (Origin::Backend, Some(remote)) => {
+                let written = remote.write(operation);
+                return Settlement(Some(Box::pin(async { written.await.map(drop) })));
+            }
+            (Origin::Uncounted, _) => {}
+            _ => drop(shared.memory.perform(operation)),
+        }
+        Settlement(None)
+    }
+}
+
+/// A charge that was to be made [afterwards](crate::Charge::afterwards) is made now, so that
+/// disconnecting is not free.
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        if !self.is_settled {
+            self.settle_once(self.cost());
+        }
+    }
+}
+
+type Written = Pin<Box<dyn Future<Output = Result<(), Error>> + Send + Sync>>;
+
+/// Resolves when the backend has applied a [`Receipt::settle`]. Dropping it cancels nothing.
+///
+/// It fails if the backend does. The settlement is then not tried again, and may be lost.
+pub struct Settlement(Option<Written>);
+
+impl Future for Settlement {
+    type Output = Result<(), Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.as_mut().map_or(Poll::Ready(Ok(())), |written| written.as_mut().poll(cx))
+    }
+}
+
+impl fmt::Debug for Settlement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settlement").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,172 @@
+//! How much is allowed, in what time, counted how.
+
+mod text;
+
+use std::time::Duration;
+
+use crate::clock::{self, DAY, HOUR, MILLISECOND, MINUTE, Micros, SECOND};
+use crate::error::Error;
+
+/// The most that a `RateLimit` header can carry.
+pub(crate) const MAX_LIMIT: u64 = 999_999_999_999_999;
+/// The most that a counter holds, debt included.
+pub(crate) const MAX_USED: u64 = 2 * MAX_LIMIT;
+pub(crate) const MAX_PERIOD: Micros = 366 * DAY;
+/// The longest that a bucket may take to refill, which keeps every instant exact in Lua.
+const MAX_REFILL_TIME: Micros = 36_525 * DAY;
+
+/// How a [`Quota`] is counted.
+///
+/// The text forms are `token-bucket`, `fixed-window`, `aligned-window`, `sliding-window` and
+/// `sliding-log`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// A bucket of `burst` units that starts full and refills continuously at `limit / period`.
+    /// It makes the same decisions as GCRA, and admits at most `burst + limit` in any one period.
+    #[default]
+    TokenBucket,
+    /// `limit` units in a window that opens at the first admitted request. At most `2 × limit` in
+    /// any one period.
+    FixedWindow,
+    /// `limit` units in each window, which open at multiples of the period since the Unix epoch.
+    /// At most `2 × limit` in any one period.
+    AlignedWindow,
+    /// Aligned windows, with the previous one's count fading out as the current one passes. At most
+    /// `limit` in any one period under even traffic, and `2 × limit` at worst.
+    SlidingWindow,
+    /// At most `limit` units in any one period, exactly. It stores up to `limit` entries for a key.
+    SlidingLog,
+}
+
+/// An allowance, such as 100 a minute.
+///
+/// Limits and bursts saturate at 999,999,999,999,999. At limit 0, every cost but 0 is refused.
+///
+/// # Text form
+///
+/// `FromStr`, `Display` and, with the `serde` feature, `Serialize` and `Deserialize` use
+/// `LIMIT/PERIOD [burst N] [ALGORITHM]`, in any letter case and spacing, up to 256 bytes. Every
+/// quota survives the round trip.
+///
+/// ```
+/// use tower_quota::{Algorithm, Quota};
+///
+/// assert_eq!("100 per minute".parse::<Quota>()?, Quota::per_minute(100));
+/// assert_eq!("6/1h burst 2".parse::<Quota>()?, Quota::per_hour(6).with_burst(2));
+/// assert_eq!(
+///     Quota::per_hour(100).with_algorithm(Algorithm::SlidingLog).to_string(),
+///     "100/hour sliding-log",
+/// );
+/// # Ok::<(), tower_quota::Error>(())
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Quota {
+    pub(crate) limit: u64,
+    /// The most that one request can cost: the burst of a bucket, and otherwise the limit.
+    pub(crate) capacity: u64,
+    pub(crate) period: Micros,
+    pub(crate) algorithm: Algorithm,
+}
+
+impl Quota {
+    /// `limit` units a second.
+    pub const fn per_second(limit: u64) -> Self {
+        Self::per(limit, SECOND)
+    }
+
+    /// `limit` units a minute.
+    pub const fn per_minute(limit: u64) -> Self {
+        Self::per(limit, MINUTE)
+    }
+
+    /// `limit` units an hour.
+    pub const fn per_hour(limit: u64) -> Self {
+        Self::per(limit, HOUR)
+    }
+
+    /// `limit` units in 24 hours.
+    pub const fn per_day(limit: u64) -> Self {
+        Self::per(limit, DAY)
+    }
+
+    /// `limit` units in each `period`, which is rounded up to whole microseconds.
+    ///
+    /// # Errors
+    ///
+    /// If the period is shorter than 1 ms or longer than 366 days.
+    pub fn new(limit: u64, period: Duration) -> Result<Self, Error> {
+        match clock::micros(period) {
+            period @ MILLISECOND..=MAX_PERIOD => Ok(Self::per(limit, period)),
+            _ => Err(Error::invalid(format!(
+                "a period runs from 1ms to 366d, and {} is outside that",
+                humantime::format_duration(period)
+            ))),
+        }
+    }
+
+    const fn per(limit: u64, period: Micros) -> Self {
+        let limit = if limit < MAX_LIMIT { limit } else { MAX_LIMIT };
+        Self { limit, capacity: limit, period, algorithm: Algorithm::TokenBucket }
+    }
+
+    /// A token bucket of this rate that holds `burst` units, up to 100 years of refill.
+    ///
+    /// Only a bucket has a burst, so this also selects [`Algorithm::TokenBucket`].
+    #[must_use]
+    pub const fn with_burst(mut self, burst: u64) -> Self {
+        self.algorithm = Algorithm::TokenBucket;
+        let most = self.longest_refill(MAX_LIMIT);
+        self.capacity = if burst < most { burst } else { most };
+        self
+    }
+
+    /// The same limit and period, counted by `algorithm`. Any but the bucket drops the burst.
+    #[must_use]
+    pub const fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
+        self.algorithm = algorithm;
+        if !matches!(algorithm, Algorithm::TokenBucket) {
+            self.capacity = self.limit;
+        }
+        self
+    }
+
+    /// The units allowed in each period.
+    pub const fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    /// The most units that can be used at one instant. It is the limit unless it was set.
+    pub const fn burst(&self) -> u64 {
+        self.capacity
+    }
+
+    /// The period.
+    pub const fn period(&self) -> Duration {
+        Duration::from_micros(self.period)
+    }
+
+    /// The algorithm.
+    pub const fn algorithm(&self) -> Algorithm {
+        self.algorithm
+    }
+
+    /// The most that a counter under this quota holds, debt included.
+    pub(crate) const fn ceiling(&self) -> u64 {
+        match self.algorithm {
+            Algorithm::TokenBucket => self.longest_refill(MAX_USED),
+            _ => MAX_USED,
+        }
+    }
+
+    const fn longest_refill(&self, at_most: u64) -> u64 {
+        let units = self.limit as u128 * MAX_REFILL_TIME as u128 / self.period as u128;
+        if units < at_most as u128 { units as u64 } else { at_most }
+    }
+
+    /// One replica's share, rounded up.
+    pub(crate) fn divided_by(self, replicas: u32) -> Self {
+        let share = |units: u64| units.div_ceil(replicas.into());
+        Self { limit: share(self.limit), capacity: share(self.capacity), ..self }
+    }
+}

@@ -1,0 +1,183 @@
+//! The text form of a quota: `LIMIT/PERIOD [burst N] [ALGORITHM]`.
+
+use std::{fmt, str::FromStr, time::Duration};
+
+use super::{Algorithm, Quota};
+use crate::clock::{DAY, HOUR, MILLISECOND, MINUTE, SECOND};
+use crate::error::{Error, quoted};
+
+const MAX_TEXT_BYTES: usize = 256;
+const EXAMPLES: &str = "such as 100/minute, 5/15m, \"1/10m burst 5\" or \"100/hour sliding-log\"";
+/// The words that end the period, since each begins a burst or an algorithm.
+const OPTION_WORDS: [&str; 5] = ["burst", "token", "fixed", "aligned", "sliding"];
+
+impl Algorithm {
+    pub(crate) const ALL: [Self; 5] = [
+        Self::TokenBucket,
+        Self::FixedWindow,
+        Self::AlignedWindow,
+        Self::SlidingWindow,
+        Self::SlidingLog,
+    ];
+
+    /// Redis keys hold these names, so they never change.
+    pub(crate) const fn name(self) -> &'static str {
+        match self {
+            Self::TokenBucket => "token-bucket",
+            Self::FixedWindow => "fixed-window",
+            Self::AlignedWindow => "aligned-window",
+            Self::SlidingWindow => "sliding-window",
+            Self::SlidingLog => "sliding-log",
+        }
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let joined = |name: &str| name.replace(|c| c == '-' || c == '_' || is_separator(c), "");
+        let wanted = joined(text);
+        let is_wanted = |algorithm: &Self| joined(algorithm.name()).eq_ignore_ascii_case(&wanted);
+        Self::ALL.into_iter().find(is_wanted).ok_or_else(|| {
+            let names = Self::ALL.map(Self::name).join(", ");
+            Error::invalid(format!("{} is not an algorithm: use one of {names}", quoted(text)))
+        })
+    }
+}
+
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [
+            (DAY, "d", "day"),
+            (HOUR, "h", "hour"),
+            (MINUTE, "m", "minute"),
+            (SECOND, "s", "second"),
+            (MILLISECOND, "ms", "ms"),
+        ];
+        let divides = |&(unit, ..): &(u64, &str, &str)| self.period.is_multiple_of(unit);
+        let (unit, symbol, word) = units.into_iter().find(divides).unwrap_or((1, "us", "us"));
+        match self.period / unit {
+            1 => write!(f, "{}/{word}", self.limit)?,
+            count => write!(f, "{}/{count}{symbol}", self.limit)?,
+        }
+        match self.algorithm {
+            Algorithm::TokenBucket if self.capacity == self.limit => Ok(()),
+            Algorithm::TokenBucket => write!(f, " burst {}", self.capacity),
+            algorithm => write!(f, " {algorithm}"),
+        }
+    }
+}
+
+impl fmt::Debug for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Quota({self})")
+    }
+}
+
+impl FromStr for Quota {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        parse(text).map_err(|why| Error::invalid(format!("invalid quota {}: {why}", quoted(text))))
+    }
+}
+
+fn parse(text: &str) -> Result<Quota, String> {
+    if text.len() > MAX_TEXT_BYTES {
+        return Err(format!("it is over {MAX_TEXT_BYTES} bytes; write one {EXAMPLES}"));
+    }
+    let text = text.to_lowercase();
+    let Some((limit, rest)) = text.split_once('/').or_else(|| text.split_once("per")) else {
+        return Err(format!("write a limit and a period, {EXAMPLES}"));
+    };
+    let limit = limit.trim();
+    let nouns = ["requests", "request", "reqs", "req", "r"];
+    let limit = nouns.iter().find_map(|noun| limit.strip_suffix(noun)).unwrap_or(limit);
+    let limit = number(limit, |plain| format!("{plain}/{}", rest.trim()))?;
+
+    let options_start = OPTION_WORDS.iter().filter_map(|word| rest.find(word)).min();
+    let (period_text, options) = rest.split_at(options_start.unwrap_or(rest.len()));
+    let period = period(period_text.trim_matches(is_separator), limit)?;
+    let quota = Quota::new(limit, period).map_err(|error| format!("{error}; try {limit}/1m"))?;
+    with_options(quota, options)
+}
+
+/// `respell` puts a corrected number back in its context, for the message.
+fn number(text: &str, respell: impl Fn(&str) -> String) -> Result<u64, String> {
+    let text = text.trim_matches(is_separator);
+    let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit());
+    if is_digits(text) {
+        return Ok(text.parse().unwrap_or(u64::MAX));
+    }
+    let groups: Vec<_> = text.split(|c| is_separator(c) || "._'".contains(c)).collect();
+    if groups.iter().all(|group| is_digits(group)) && groups[1..].iter().all(|g| g.len() == 3) {
+        let plain = respell(&groups.concat());
+        return Err(format!("a separator in a number is ambiguous; write digits only: {plain}"));
+    }
+    Err(format!("{} is not a whole number; write a quota {EXAMPLES}", quoted(text)))
+}
+
+fn period(text: &str, limit: u64) -> Result<Duration, String> {
+    let names = |units: &[&str]| text.split(|c: char| !c.is_alphabetic()).any(|w| units.contains(&w));
+    if names(&["month", "months", "mo", "mon"]) {
+        return Err(format!("months differ in length; count days, as in {limit}/30d"));
+    }
+    if names(&["year", "years", "yr", "yrs", "y"]) {
+        return Err(format!("years differ in length; count days, as in {limit}/365d"));
+    }
+    let implied_count = if text.starts_with(char::is_alphabetic) { "1" } else { "" };
+    let spelled = format!("{implied_count}{text}")
+        .replace("milliseconds", "ms")
+        .replace("millisecond", "ms")
+        .replace("microseconds", "us");
+    humantime::parse_duration(&spelled).map_err(|_| {
+        let text = quoted(text);
+        format!("{text} is not a period; use ms, s, m, h or d, as in {limit}/15m or {limit}/hour")
+    })
+}
+
+fn with_options(quota: Quota, options: &str) -> Result<Quota, String> {
+    let (algorithm, burst) = match options.split_once("burst") {
+        None => (options.to_owned(), None),
+        Some((before, after)) => {
+            let end = OPTION_WORDS.iter().filter_map(|word| after.find(word)).min();
+            let (burst, after) = after.split_at(end.unwrap_or(after.len()));
+            let burst = burst.trim_start().trim_start_matches(['=', ':']);
+            (format!("{before}{after}"), Some(number(burst, |plain| format!("burst {plain}"))?))
+        }
+    };
+    let algorithm = match algorithm.trim_matches(is_separator) {
+        "" => Algorithm::default(),
+        name => name.parse().map_err(|error: Error| error.to_string())?,
+    };
+    match (burst, quota.with_algorithm(algorithm)) {
+        (None, quota) => Ok(quota),
+        (Some(burst), quota) if algorithm == Algorithm::TokenBucket => Ok(quota.with_burst(burst)),
+        (Some(_), quota) => Err(format!("only a token bucket has a burst; write \"{quota}\"")),
+    }
+}
+
+fn is_separator(c: char) -> bool {
+    c.is_whitespace() || c == ',' || c == ';'
+}
+
+#[cfg(feature = "serde")]
+impl serde::Serialize for Quota {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+#[cfg(feature = "serde")]
+impl<'de> serde::Deserialize<'de> for Quota {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,77 @@
+//! A refusal as a gRPC status.
+
+use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, header::CONTENT_TYPE};
+
+use super::{Refusal, number, text, with_content_type};
+use crate::clock::{MILLISECOND, Micros, SECOND};
+
+pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
+const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+
+const INVALID_ARGUMENT: u64 = 3;
+const RESOURCE_EXHAUSTED: u64 = 8;
+const INTERNAL: u64 = 13;
+const UNAVAILABLE: u64 = 14;
+
+pub(super) const GRPC: &str = "application/grpc";
+
+/// Which of the gRPC content types the headers declare, without its codec.
+pub(super) fn content_type(headers: &HeaderMap) -> Option<&'static str> {
+    let declared = headers.get(CONTENT_TYPE)?.as_bytes();
+    let base = declared.split(|byte| b"+;".contains(byte)).next()?.trim_ascii();
+    let known = [GRPC, "application/grpc-web", "application/grpc-web-text"];
+    known.into_iter().find(|known| base.eq_ignore_ascii_case(known.as_bytes()))
+}
+
+/// The body is empty, so that hyper sends one HEADERS frame that ends the stream.
+pub(super) fn trailers_only(refusal: &Refusal, content_type: &'static str) -> Response<Bytes> {
+    let mut response = with_content_type(Bytes::new(), HeaderValue::from_static(content_type));
+    let headers = response.headers_mut();
+    let code = match refusal {
+        Refusal::Denied(denial) if denial.is_unavailable() => UNAVAILABLE,
+        Refusal::Denied(_) => RESOURCE_EXHAUSTED,
+        Refusal::MissingKey(_) => INVALID_ARGUMENT,
+        Refusal::NoPeer => INTERNAL,
+    };
+    let message = refusal.message();
+    headers.insert(STATUS, number(code));
+    headers.insert(MESSAGE, text(&message));
+
+    let Refusal::Denied(denial) = refusal else { return response };
+    match denial.decision().verdict().wait() {
+        Some(wait) => {
+            let millis = wait.div_ceil(MILLISECOND).clamp(1, i32::MAX as u64);
+            headers.insert(PUSHBACK, number(millis));
+            headers.insert(DETAILS, text(&STANDARD_NO_PAD.encode(details(code, &message, wait))));
+        }
+        None => drop(headers.insert(PUSHBACK, HeaderValue::from_static("-1"))),
+    }
+    response
+}
+
+/// A `google.rpc.Status` that holds one `google.rpc.RetryInfo`.
+fn details(code: u64, message: &str, wait: Micros) -> Vec<u8> {
+    let duration = [integer(1, wait / SECOND), integer(2, wait % SECOND * 1_000)].concat();
+    let retry_info = bytes(1, &duration);
+    let any = [bytes(1, b"type.googleapis.com/google.rpc.RetryInfo"), bytes(2, &retry_info)];
+    [integer(1, code), bytes(2, message.as_bytes()), bytes(3, &any.concat())].concat()
+}
+
+/// Every value here fits 32 bits: the longest wait is 100 years.
+fn field(number: u8, wire_type: u8, varint: usize) -> Vec<u8> {
+    let mut field = vec![number << 3 | wire_type];
+    let _vectors_grow = prost::encode_length_delimiter(varint, &mut field);
+    field
+}
+
+fn integer(number: u8, value: u64) -> Vec<u8> {
+    field(number, 0, usize::try_from(value).unwrap_or(usize::MAX))
+}
+
+fn bytes(number: u8, value: &[u8]) -> Vec<u8> {
+    [&field(number, 2, value.len()), value].concat()
+}

@@ -1,0 +1,54 @@
+//! A binary of its own, because counting allocations replaces the allocator.
+
+use std::convert::Infallible;
+use std::future::ready;
+
+use futures_util::FutureExt;
+use http::{Request, Response};
+use tower::{Layer, Service, service_fn};
+use tower_quota::test_util::RequestExt;
+use tower_quota::{Algorithm, HeaderStyle, Limit, Limiter, ManualClock, MemoryBackend, Quota};
+use tower_quota::{RateLimitLayer, Rule, key};
+
+const CONSTANT_STATE: [Algorithm; 4] =
+    [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::AlignedWindow, Algorithm::SlidingWindow];
+
+fn limiter() -> Limiter {
+    Limiter::new(MemoryBackend::new().clock(ManualClock::new()))
+}
+
+#[test]
+fn a_check_on_an_existing_key_allocates_nothing() {
+    for algorithm in CONSTANT_STATE {
+        let (limiter, key) = (limiter(), "k".repeat(62));
+        let limit = Limit::new("limit", Quota::per_day(1_000).with_algorithm(algorithm)).unwrap();
+        let check = || {
+            assert!(limiter.check_sync(&limit, &key).unwrap().is_admitted());
+            assert!(limiter.check(&limit, &key).now_or_never().unwrap().is_admitted());
+        };
+        check();
+        assert_eq!(allocation_counter::measure(|| (0..300).for_each(|_| check())).count_total, 0);
+    }
+}
+
+#[test]
+fn a_request_under_four_rules_allocates_nothing() {
+    let rule = |it: Algorithm| Rule::new(it.to_string(), Quota::per_day(1_000).with_algorithm(it), key::peer_ip());
+    let layer = RateLimitLayer::builder(limiter()).rules(CONSTANT_STATE.map(rule)).headers(HeaderStyle::None);
+    let mut service = layer.build().unwrap().layer(service_fn(|_| ready(Ok::<_, Infallible>(Response::new(())))));
+    let mut send = |request| assert_eq!(service.call(request).now_or_never().unwrap().unwrap().status(), 200);
+
+    let mut requests = vec![Request::new(()).with_peer([203, 0, 113, 7]); 300];
+    send(requests.pop().unwrap());
+    assert_eq!(allocation_counter::measure(|| requests.into_iter().for_each(send)).count_total, 0);
+}
+
+#[test]
+fn a_key_takes_under_100_bytes_however_long() {
+    const KEYS: u32 = 200_000;
+    let (limiter, limit) = (limiter(), Limit::new("limit", Quota::per_day(9)).unwrap());
+    let padding = "k".repeat(100);
+    let fill = || assert!((0..KEYS).all(|key| limiter.check_sync(&limit, (&padding, key)).unwrap().is_admitted()));
+    let bytes = allocation_counter::measure(fill).bytes_current / i64::from(KEYS);
+    assert!(bytes < 100, "{bytes}");
+}

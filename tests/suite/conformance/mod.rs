@@ -1,0 +1,126 @@
+//! One suite, run in memory, on one Redis server and on Redis Cluster.
+
+/// Makes three tests of each function, one for each backend.
+macro_rules! on_every_backend {
+    ($(async fn $name:ident($rig:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+            use crate::conformance::{Kind, Rig};
+
+            async fn run($rig: Rig) $body
+
+            #[tokio::test]
+            async fn memory() {
+                run(Rig::new(Kind::Memory)).await;
+            }
+
+            #[tokio::test]
+            async fn redis() {
+                run(Rig::new(Kind::Redis)).await;
+            }
+
+            #[tokio::test]
+            async fn cluster() {
+                run(Rig::new(Kind::Cluster)).await;
+            }
+        }
+    )*};
+}
+
+mod algorithms;
+mod direct_calls;
+mod model;
+mod properties;
+mod settling;
+mod through_the_layer;
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use tower_quota::{Charge, Decision, Limit, Limiter, LimiterBuilder, ManualClock, MemoryBackend};
+use tower_quota::{Receipt, RedisBuilder};
+
+use crate::support::{Cluster, PATIENCE, Server, seconds};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Memory,
+    Redis,
+    Cluster,
+}
+
+impl Kind {
+    /// `None` for the memory backend. Each call has a prefix of its own.
+    fn redis(self) -> Option<RedisBuilder> {
+        static PREFIXES: AtomicU32 = AtomicU32::new(0);
+        let builder = match self {
+            Self::Memory => return None,
+            Self::Redis => Server::shared().backend(),
+            Self::Cluster => Cluster::shared().backend(),
+        };
+        Some(builder.prefix(format!("test-{}", PREFIXES.fetch_add(1, Relaxed))).deadline(PATIENCE))
+    }
+
+    fn limiter(self, clock: Option<ManualClock>) -> LimiterBuilder {
+        match (self.redis(), clock) {
+            (None, None) => Limiter::builder(MemoryBackend::new()),
+            (None, Some(clock)) => Limiter::builder(MemoryBackend::new().clock(clock)),
+            (Some(redis), None) => Limiter::builder(redis.connect_lazy().unwrap()),
+            (Some(redis), Some(clock)) => Limiter::builder(redis.clock(clock).connect_lazy().unwrap()),
+        }
+        .on_decision(|decision| assert!(!decision.is_fallback(), "{decision:?}"))
+    }
+}
+
+/// A limiter with its default settings, on a manual clock. Times are seconds from its start.
+struct Rig {
+    kind: Kind,
+    limiter: Limiter,
+    clock: ManualClock,
+    start: SystemTime,
+}
+
+const KEY: &str = "ada";
+
+impl Rig {
+    fn new(kind: Kind) -> Self {
+        let clock = ManualClock::new();
+        Self { kind, limiter: kind.limiter(Some(clock.clone())).build(), start: clock.now(), clock }
+    }
+
+    fn at(&self, time: f64) -> &Self {
+        self.clock.set(self.start + seconds(time));
+        self
+    }
+
+    async fn ask(&self, limit: &Limit, cost: u64) -> Decision {
+        self.limiter.check_all([Charge::new(limit, KEY).cost(cost)]).await
+    }
+
+    async fn spend(&self, limit: &Limit, cost: u64) {
+        assert!(self.ask(limit, cost).await.is_admitted());
+    }
+
+    async fn wait(&self, limit: &Limit, cost: u64) -> Duration {
+        self.ask(limit, cost).await.retry_after().expect("a denial with a wait")
+    }
+
+    async fn admitted(&self, limit: &Limit, requests: usize) -> usize {
+        let decisions = self.limiter.check_each(vec![Charge::new(limit, KEY); requests]).await;
+        decisions.iter().filter(|decision| decision.is_admitted()).count()
+    }
+
+    async fn reserve(&self, limit: &Limit, cost: u64) -> Receipt {
+        let admission = self.limiter.reserve([Charge::new(limit, KEY).cost(cost)]).await.unwrap();
+        admission.take_receipt(limit.name()).unwrap()
+    }
+
+    async fn used(&self, limit: &Limit) -> u64 {
+        self.limiter.peek(limit, KEY).await.outcomes()[0].used()
+    }
+}
+
+/// `rate` under each algorithm.
+fn each_algorithm(rate: &str) -> impl Iterator<Item = Limit> {
+    crate::support::ALGORITHMS.iter().map(move |it| crate::support::limit(&format!("{rate} {it}")))
+}

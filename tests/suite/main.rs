@@ -1,0 +1,20 @@
+//! Everything that holds while the backend is well.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod api;
+mod conformance;
+mod denial_cache;
+mod examples;
+mod fallback;
+mod keys;
+mod layer;
+mod memory;
+#[cfg(feature = "metrics")]
+mod meters;
+mod proxies;
+mod quota_text;
+mod redis_calls;
+mod sockets;
+mod stored_format;

@@ -1,0 +1,74 @@
+//! Servers and helpers that the test binaries share. Everything listens on loopback.
+
+#![allow(dead_code, unused_imports, reason = "each binary uses a part")]
+
+mod cluster;
+mod example;
+mod logs;
+mod port;
+mod server;
+
+use std::time::{Duration, Instant};
+
+pub(crate) use cluster::Cluster;
+pub(crate) use example::{Example, Reply, send};
+pub(crate) use logs::Logs;
+pub(crate) use port::Port;
+pub(crate) use server::Server;
+use tower_quota::{Algorithm, Limit, Limiter, Quota, RedisBuilder};
+
+pub(crate) const ALGORITHMS: [Algorithm; 5] = [
+    Algorithm::TokenBucket,
+    Algorithm::FixedWindow,
+    Algorithm::AlignedWindow,
+    Algorithm::SlidingWindow,
+    Algorithm::SlidingLog,
+];
+
+/// Far longer than anything takes, so that a busy machine fails no test.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) fn quota(text: &str) -> Quota {
+    text.parse().unwrap()
+}
+
+pub(crate) fn limit(text: &str) -> Limit {
+    named("limit", text)
+}
+
+pub(crate) fn named(name: &str, text: &str) -> Limit {
+    Limit::new(name, quota(text)).unwrap()
+}
+
+pub(crate) fn seconds(seconds: f64) -> Duration {
+    Duration::from_micros((seconds * 1e6).round() as u64)
+}
+
+/// A limiter that never falls back because the machine is busy, and always asks Redis.
+pub(crate) async fn patient(redis: RedisBuilder) -> Limiter {
+    let backend = redis.deadline(PATIENCE).connect().await.unwrap();
+    Limiter::builder(backend).denial_cache(Duration::ZERO).build()
+}
+
+pub(crate) async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let started = Instant::now();
+    while !condition().await {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+pub(crate) fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Runs a seeded property `rounds` times or, if `FUZZ_SECONDS` is set, for that long.
+pub(crate) fn seeds(rounds: u64) -> impl Iterator<Item = u64> {
+    let long_run = std::env::var("FUZZ_SECONDS").ok().map(|time| seconds(time.parse().unwrap()));
+    let started = Instant::now();
+    (0..).take_while(move |&seed| long_run.map_or(seed < rounds, |time| started.elapsed() < time))
+}
