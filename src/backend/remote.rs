@@ -42,6 +42,8 @@ pub(crate) enum Failure {
     Down(Error),
     /// The store is well, but has more work than it can do in time. Clients can cause this.
     Overloaded,
+    /// A slot is being moved, and the operation's counters lie on both sides. Nothing was done.
+    Scattered,
 }
 
 impl From<Failure> for Error {
@@ -49,6 +51,7 @@ impl From<Failure> for Error {
         match failure {
             Failure::Down(error) => error,
             Failure::Overloaded => Error::unavailable("too many operations are waiting for Redis"),
+            Failure::Scattered => Error::unavailable("a Redis Cluster slot is being moved"),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod admission;
 mod builder;
 mod denial_cache;
+mod errand;
 mod fallback;
 mod health;
 #[cfg(feature = "metrics")]

@@ -41,7 +41,7 @@ async fn counts_stay_exact_while_a_slot_moves() {
     assert_eq!(drill.finish().await, 0);
 }
 
-/// Redis refuses a script whose keys lie on both sides of a move, and refunds follow no redirect.
+/// Redis refuses a script whose keys lie on both sides of a move, and refunds are never repeated.
 #[tokio::test(flavor = "multi_thread")]
 async fn several_limits_and_refunds_stay_exact_while_a_slot_moves() {
     let cluster = Cluster::start();
@@ -51,20 +51,18 @@ async fn several_limits_and_refunds_stay_exact_while_a_slot_moves() {
         let admission = limiter.reserve([Charge::new(limit, key).cost(10)]).await.unwrap();
         admission.take_receipt(limit.name()).unwrap()
     };
-    let receipt = std::sync::Mutex::new(Some(reserve(&old).await));
-    let refund = std::sync::Mutex::new(None);
+    assert!(limiter.check(&old, key).await.is_admitted());
     move_slot(&cluster, cluster.slot_of(key), [0, 1], async || {
         let decision = limiter.check_all([Charge::new(&old, key), Charge::new(&new, key)]).await;
         assert!(decision.is_admitted() && !decision.is_fallback(), "{decision:?}");
-        if decision.outcomes()[1].used() == 2 {
-            *refund.lock().unwrap() = receipt.lock().unwrap().take().map(|receipt| receipt.settle(3));
+        for limit in [&old, &new] {
+            reserve(limit).await.settle(3).await.unwrap();
         }
     })
     .await;
-    let refund = refund.into_inner().unwrap();
-    refund.unwrap().await.unwrap();
-    assert_eq!(limiter.peek(&old, key).await.remaining(), Some(100 - 3 - 2));
-    assert_eq!(limiter.peek(&new, key).await.remaining(), Some(100 - 2));
+    reserve(&new).await.settle(0).await.unwrap();
+    assert_eq!(limiter.peek(&old, key).await.remaining(), Some(100 - 1 - 2 * 4));
+    assert_eq!(limiter.peek(&new, key).await.remaining(), Some(100 - 2 * 4));
 }
 
 async fn assert_healthy_shards_stay_on_redis(limiter: &Limiter, [dead, healthy]: [u32; 2]) {

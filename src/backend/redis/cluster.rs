@@ -5,17 +5,20 @@ use std::{ops::RangeInclusive, time::Duration};
 use futures_util::future::try_join;
 use redis::cluster::{ClusterClient, ClusterClientBuilder};
 use redis::cluster_async::ClusterConnection;
-use redis::{ConnectionInfo, ErrorKind, RedisResult, ServerErrorKind, Value, from_redis_value};
+use redis::cluster_routing::SingleNodeRoutingInfo;
+use redis::{ConnectionInfo, ErrorKind, RedisError, RedisResult, ServerErrorKind, Value, from_redis_value};
 
-use super::connection::evaluate;
+use super::connection::{command, evaluate};
+use super::script;
 use super::url::{Access, tcp_settings};
 use super::wire::Request;
 
 /// A frozen node holds up a new connection for twice this, and so delays recovery.
 const NODE_TIMEOUT: Duration = Duration::from_millis(500);
 /// The client would otherwise sleep 1.28 s or more on `TRYAGAIN`, far past any deadline.
-const RETRY_PAUSE: Duration = Duration::from_millis(10);
-const RETRIES: u32 = 16;
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+/// Enough to reconnect and then to follow a `MOVED` and an `ASK`.
+const RETRIES: u32 = 5;
 
 /// The client repeats a command after an I/O error, which is safe for a charge (doubt errs towards
 /// refusing) but not for a refund. So refunds go through a second client that repeats nothing.
@@ -69,20 +72,33 @@ impl Clients {
 
 impl Connections {
     pub(super) async fn run(&self, request: &Request<'_>) -> RedisResult<Vec<u8>> {
-        use ServerErrorKind::{Ask, Moved, TryAgain};
-
-        if !request.has_refund {
-            return evaluate(self.retrying.clone(), request).await;
-        }
-        // These errors prove that the script did not run. The caller's deadline ends the loop.
+        let connection = if request.has_refund { &self.once } else { &self.retrying };
+        // A redirect proves that the script did not run. The caller's deadline ends the loop.
+        let is = |error: &RedisError, kind| error.kind() == ErrorKind::Server(kind);
         loop {
-            match evaluate(self.once.clone(), request).await {
-                Err(error) if matches!(error.kind(), ErrorKind::Server(Moved | Ask | TryAgain)) => {
-                    tokio::time::sleep(RETRY_PAUSE).await;
-                }
+            let reply = match evaluate(connection.clone(), request).await {
+                Err(error) if is(&error, ServerErrorKind::Ask) => self.ask(error, request).await,
+                reply => reply,
+            };
+            match reply {
+                Err(error) if is(&error, ServerErrorKind::Moved) => tokio::time::sleep(RETRY_PAUSE).await,
                 reply => return reply,
             }
         }
+    }
+
+    /// The client that repeats nothing cannot follow `ASK`. The other can run out of retries, because
+    /// it sends `ASKING` apart from the command, and a concurrent request may come between them.
+    async fn ask(&self, redirect: RedisError, request: &Request<'_>) -> RedisResult<Vec<u8>> {
+        let address = redirect.redirect_node().and_then(|(node, _slot)| node.rsplit_once(':'));
+        let Some((host, Ok(port))) = address.map(|(host, port)| (host.to_owned(), port.parse())) else {
+            return Err(redirect);
+        };
+        let mut pipeline = redis::pipe();
+        pipeline.cmd("ASKING").add_command(command("EVAL", script::SOURCE, request));
+        let node = SingleNodeRoutingInfo::ByAddress { host, port };
+        let reply = self.once.clone().route_pipeline(pipeline, 1, 1, node).await?.pop();
+        Ok(from_redis_value(reply.unwrap_or(Value::Nil).extract_error()?)?)
     }
 }
 

@@ -33,16 +33,17 @@ pub(super) async fn evaluate(
     mut connection: impl ConnectionLike,
     request: &Request<'_>,
 ) -> RedisResult<Vec<u8>> {
-    let command = |name: &str, script: &str| {
-        let mut command = Cmd::with_capacity(request.keys.len() + 4, request.size() + 64);
-        command.arg(name).arg(script).arg(request.keys.len()).arg(&request.keys);
-        command.arg(request.program.as_slice());
-        command
-    };
-    match command("EVALSHA", script::sha1()).query_async(&mut connection).await {
+    match command("EVALSHA", script::sha1(), request).query_async(&mut connection).await {
         Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-            command("EVAL", script::SOURCE).query_async(&mut connection).await
+            command("EVAL", script::SOURCE, request).query_async(&mut connection).await
         }
         reply => reply,
     }
+}
+
+pub(super) fn command(name: &str, script: &str, request: &Request<'_>) -> Cmd {
+    let mut command = Cmd::with_capacity(request.keys.len() + 4, request.size() + 64);
+    command.arg(name).arg(script).arg(request.keys.len()).arg(&request.keys);
+    command.arg(request.program.as_slice());
+    command
 }

@@ -68,11 +68,15 @@ impl RedisStore {
         }
     }
 
+    fn dial(&self) -> impl Future<Output = Connected> + use<> {
+        let endpoint = self.endpoint.clone();
+        async move { endpoint.connect().await.map(Arc::new).map_err(|cause| endpoint.failed(cause)) }
+    }
+
     fn reconnect(&self) -> Attempt {
-        let (endpoint, this) = (self.endpoint.clone(), self.this.clone());
+        let (dial, this) = (self.dial(), self.this.clone());
         self.link.attempt(async move {
-            let connection = endpoint.connect().await.map_err(|cause| endpoint.failed(cause))?;
-            let connection = Arc::new(connection);
+            let connection = dial.await?;
             if let Some(store) = this.upgrade() {
                 store.adopt(&connection);
             }
@@ -115,13 +119,14 @@ impl RedisStore {
     }
 
     /// Makes one script call for the jobs. Those that are no longer wanted are removed first.
-    pub(super) async fn call(&self, jobs: &mut Vec<Job>) -> Result<Option<Reply>, Error> {
+    pub(super) async fn call(&self, jobs: &mut Vec<Job>) -> Result<Option<Reply>, Failure> {
         let patience = self.settings.deadline;
         let deadline = Instant::now() + patience;
         let mut may_try_again = true;
         loop {
             let connected = timeout_at(deadline, self.connection()).await;
-            let connection = connected.map_err(|_| self.endpoint.silent(patience))??;
+            let connected = connected.unwrap_or_else(|_| Err(self.endpoint.silent(patience)));
+            let connection = connected.map_err(Failure::Down)?;
             let now = Instant::now();
             jobs.retain(|job| job.is_wanted(now));
             if jobs.is_empty() {
@@ -142,11 +147,21 @@ impl RedisStore {
     }
 
     /// Proves, on a new connection, that the server which holds `tag` takes a write in time.
+    ///
+    /// The connection is shared only if it does, because a cluster client that is looking for a
+    /// dead node holds up every other request.
     pub(super) async fn probe(&self, tag: KeyId, patience: Duration) -> Result<(), Error> {
-        let connection = self.reconnect().await?;
-        let jobs = [Job::probe(&self.settings.prefix, tag)];
+        let private = Link::default();
+        let connection = private.attempt(self.dial()).await?;
+        let mut jobs = vec![Job::probe(&self.settings.prefix, tag)];
+        if !self.endpoint.is_cluster() {
+            // A cluster node that is taken for a lone server refuses two slots in one call.
+            jobs.push(Job::probe(&self.settings.prefix, Key::from("probe").id()));
+        }
         let request = Request::new(&jobs, self.settings.supplied_clock.as_ref());
-        self.run(&connection, &request, &jobs, Instant::now() + patience, patience).await.map(drop)
+        self.run(&connection, &request, &jobs, Instant::now() + patience, patience).await?;
+        self.adopt(&connection);
+        Ok(())
     }
 
     async fn run(
@@ -156,15 +171,16 @@ impl RedisStore {
         jobs: &[Job],
         deadline: Instant,
         patience: Duration,
-    ) -> Result<Reply, Error> {
+    ) -> Result<Reply, Failure> {
         let endpoint = &self.endpoint;
         let result = match timeout_at(deadline, connection.run(request)).await {
             Ok(Ok(bytes)) => reply::parse(&bytes, jobs)
                 .ok_or_else(|| Error::unavailable(format!("{endpoint} sent an unreadable reply"))),
+            Ok(Err(cause)) if cause.code() == Some("TRYAGAIN") => return Err(Failure::Scattered),
             Ok(Err(cause)) => Err(endpoint.failed(cause)),
             Err(_) => Err(endpoint.silent(patience)),
         };
-        result.inspect_err(|_| self.replace(connection))
+        result.inspect_err(|_| self.replace(connection)).map_err(Failure::Down)
     }
 
     fn start(&self, lane: &Lane) {

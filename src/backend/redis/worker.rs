@@ -80,12 +80,13 @@ fn gather(first: Job, queue: &mut Receiver<Job>) -> Vec<Job> {
 
 async fn send(store: Arc<RedisStore>, breaker: &Breaker, batch: Vec<Job>) {
     let failure = if store.endpoint.is_cluster() {
-        let mut by_tag = HashMap::<_, Vec<_>>::new();
+        // Not by slot: while a slot moves, a call fails if any two of its keys are apart.
+        let mut by_keys = HashMap::<Vec<_>, Vec<_>>::new();
         for job in batch {
-            by_tag.entry(job.tag).or_default().push(job);
+            by_keys.entry(job.steps.iter().map(|step| step.redis_key.clone()).collect()).or_default().push(job);
         }
-        let failures = join_all(by_tag.into_values().map(|jobs| call(&store, breaker, jobs))).await;
-        // One slot that is being moved does not make its shard a dead one.
+        let failures = join_all(by_keys.into_values().map(|jobs| call(&store, breaker, jobs))).await;
+        // A shard that answers any call is not dead.
         failures.into_iter().collect::<Option<Vec<_>>>().and_then(|mut all| all.pop())
     } else {
         call(&store, breaker, batch).await
@@ -105,9 +106,9 @@ async fn call(store: &RedisStore, breaker: &Breaker, mut jobs: Vec<Job>) -> Opti
             jobs.into_iter().zip(reply.answers).for_each(|(job, answer)| job.finish(Ok(answer)));
             None
         }
-        Err(error) => {
-            jobs.into_iter().for_each(|job| job.finish(Err(Failure::Down(error.clone()))));
-            Some((error, tag))
+        Err(failure) => {
+            jobs.into_iter().for_each(|job| job.finish(Err(failure.clone())));
+            if let Failure::Down(error) = failure { Some((error, tag)) } else { None }
         }
     }
 }

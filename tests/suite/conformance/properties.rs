@@ -199,6 +199,9 @@ impl Play<'_> {
         let age = up_to(&mut self.rng, newest as u64) as usize >> self.rng.u8(..3);
         let Unsettled { id, subject, quota, cost, receipts } = self.unsettled.remove(newest - age);
         let settled = up_to(&mut self.rng, 2 * cost);
+        // A counter that a refund empties is dropped, and with it the time of its last write.
+        self.now = self.subjects[subject].model.judged_at(self.now);
+        self.clock.set(UNIX_EPOCH + Duration::from_micros(self.now));
         for receipt in receipts {
             receipt.settle(settled).await.unwrap();
         }

@@ -1,0 +1,38 @@
+//! Bytes for each key in memory. A binary of its own, since counting them slows the allocator.
+
+use std::hash::Hash;
+use std::net::{IpAddr, Ipv4Addr};
+use std::num::NonZeroU32;
+
+use tower_quota::{Key, Limit, Limiter, MemoryBackend, Quota};
+
+fn bytes_each<T>(keys: u32, fill: impl FnOnce() -> T) -> i64 {
+    let mut kept = None;
+    allocation_counter::measure(|| kept = Some(fill())).bytes_current / i64::from(keys)
+}
+
+fn row<K: Clone + Eq + Hash + Into<Key>>(work: &str, keys: u32, key: impl Fn(u32) -> K) {
+    let ours = bytes_each(keys, || {
+        let limiter = Limiter::new(MemoryBackend::new().max_keys(keys as usize));
+        let limit = Limit::new("api", Quota::per_hour(2)).unwrap();
+        assert!((0..keys).all(|n| limiter.check_sync(&limit, key(n)).unwrap().is_admitted()));
+        assert_eq!(limiter.health().keys_in_memory(), keys as usize);
+        limiter
+    });
+    let theirs = bytes_each(keys, || {
+        let limiter = governor::RateLimiter::keyed(governor::Quota::per_hour(NonZeroU32::MIN));
+        assert!((0..keys).all(|n| limiter.check_key(&key(n)).is_ok()));
+        limiter
+    });
+    let verdict = if ours < 100 { "met" } else { "**missed**" };
+    println!("| {work} | {ours} | {theirs} | under 100, {verdict} |");
+}
+
+fn main() {
+    let address = |n| IpAddr::from(Ipv4Addr::from_bits(n));
+    println!("\n| Bytes for each key | Ours | governor | Target |\n|---|---|---|---|");
+    row("1,000,000 addresses", 1_000_000, address);
+    row("1,000,000 keys of 40 bytes", 1_000_000, |n| format!("{n:040}"));
+    row("1,000,000 keys of 400 bytes", 1_000_000, |n| format!("{n:0400}"));
+    row("10,000,000 addresses", 10_000_000, address);
+}

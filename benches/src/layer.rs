@@ -1,0 +1,74 @@
+//! What a layer adds to a service that does nothing, beside tower_governor.
+
+use std::convert::Infallible;
+use std::future::ready;
+use std::hint::black_box;
+use std::net::SocketAddr;
+
+use axum::http::{Request, Response};
+use axum::{body::Body, extract::ConnectInfo};
+use futures_util::FutureExt;
+use tower::{Layer, Service, service_fn};
+use tower_governor::{GovernorLayer, governor::GovernorConfigBuilder};
+use tower_quota::{HeaderStyle, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+
+use crate::memory::{self, BURST};
+use crate::table::{self, Unit, medians, nanos_each};
+
+/// Few enough to stay in the processor's cache, as a server's current request does.
+const REQUESTS: usize = 200;
+const ROUNDS: usize = 501;
+
+fn time<S, B>(service: &mut S, status: u16) -> f64
+where
+    S: Service<Request<Body>, Response = Response<B>, Error = Infallible>,
+{
+    let peer = ConnectInfo(SocketAddr::from(([203, 0, 113, 7], 1)));
+    let request = |_| Request::builder().extension(peer).body(Body::empty()).unwrap();
+    let requests: Vec<_> = (0..REQUESTS).map(request).collect();
+    nanos_each(REQUESTS, || {
+        for request in requests {
+            let response = service.call(request).now_or_never().unwrap().unwrap();
+            assert_eq!(black_box(&response).status(), status);
+        }
+    })
+}
+
+pub fn run() {
+    let mut bare = service_fn(|_: Request<Body>| ready(Ok::<_, Infallible>(Response::new(Body::empty()))));
+    let ours = |quota, style| {
+        let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).headers(style);
+        layer.rule(Rule::new("api", quota, key::peer_ip())).build().unwrap().layer(bare)
+    };
+    let mut our_plain = ours(memory::quota(), HeaderStyle::None);
+    let mut our_headers = ours(memory::quota(), HeaderStyle::default());
+    let mut our_denying = ours(Quota::per_hour(1), HeaderStyle::default());
+
+    let config = |seconds, burst| GovernorConfigBuilder::default().const_per_second(seconds).const_burst_size(burst);
+    let mut their_plain = GovernorLayer::new(config(60, BURST / 10).finish().unwrap()).layer(bare);
+    let mut their_headers = GovernorLayer::new(config(60, BURST / 10).use_headers().finish().unwrap()).layer(bare);
+    let mut their_denying = GovernorLayer::new(config(3_600, 1).use_headers().finish().unwrap()).layer(bare);
+    let first = || Request::builder().extension(ConnectInfo(SocketAddr::from(([203, 0, 113, 7], 1))));
+    drop(our_denying.call(first().body(Body::empty()).unwrap()));
+    drop(their_denying.call(first().body(Body::empty()).unwrap()));
+
+    let [baseline, times @ ..] = medians(
+        ROUNDS,
+        [
+            &mut || time(&mut bare, 200),
+            &mut || time(&mut our_plain, 200),
+            &mut || time(&mut their_plain, 200),
+            &mut || time(&mut our_headers, 200),
+            &mut || time(&mut their_headers, 200),
+            &mut || time(&mut our_denying, 429),
+            &mut || time(&mut their_denying, 429),
+        ],
+    );
+    let [plain, their_plain, headers, their_headers, denied, their_denied] = times.map(|time| time - baseline);
+    let peer = "tower_governor";
+    table::comparison();
+    table::row("Layer, admitted, no headers", Unit::Nanos, plain, (peer, their_plain), 1.0 / 1.5);
+    table::row("Layer, admitted, with headers", Unit::Nanos, headers, (peer, their_headers), 1.0);
+    table::row("Layer, denied", Unit::Nanos, denied, (peer, their_denied), 1.0);
+    table::row("Layer, denied", Unit::Nanos, denied, ("our admitted path with headers", headers), 1.0 / 3.0);
+}

@@ -1,0 +1,41 @@
+//! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
+//!
+//! Usage: `bench REDIS_URL [memory|layer|size|redis|http|algorithms|growth]...`
+
+mod algorithms;
+mod growth;
+mod http;
+mod layer;
+mod memory;
+mod on_redis;
+mod table;
+
+use std::process::Command;
+
+/// The other binaries of this package lie beside this one.
+fn sibling(name: &str) -> Command {
+    Command::new(std::env::current_exe().unwrap().with_file_name(name))
+}
+
+fn main() {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
+    let redis = on_redis::Redis::new(url);
+    let sections: [(&str, &dyn Fn()); 7] = [
+        ("memory", &memory::run),
+        ("layer", &layer::run),
+        ("size", &|| assert!(sibling("sizes").status().unwrap().success())),
+        ("redis", &|| on_redis::run(&redis)),
+        ("http", &|| http::run(&redis)),
+        ("algorithms", &|| algorithms::run(&redis)),
+        ("growth", &|| growth::run(&redis)),
+    ];
+    for name in wanted {
+        assert!(sections.iter().any(|(known, _)| known == name), "no section is called {name}");
+    }
+    for (name, section) in sections {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            section();
+        }
+    }
+}

@@ -1,0 +1,66 @@
+# Shared by the scripts in this folder, which source it. It moves to the project's root.
+set -euo pipefail
+if [[ ${REDIS_SERVER:-} == */* ]]; then
+  REDIS_SERVER=$(cd "$(dirname "$REDIS_SERVER")" && pwd)/$(basename "$REDIS_SERVER")
+fi
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+apt_install() {
+  local sudo=
+  [ "$(id -u)" = 0 ] || sudo=sudo
+  $sudo apt-get update -qq
+  $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@"
+}
+
+# need COMMAND APT_PACKAGE BREW_FORMULA
+need() {
+  if command -v "$1" >/dev/null; then
+    return
+  elif command -v apt-get >/dev/null; then
+    echo "$1 is missing, so it will now be installed: apt-get install $2"
+    apt_install "$2"
+  elif command -v brew >/dev/null; then
+    echo "$1 is missing, so it will now be installed: brew install $3"
+    brew install "$3"
+  else
+    echo "$1 is missing, and there is neither apt nor Homebrew to install it" >&2
+    exit 1
+  fi
+}
+
+need_redis() {
+  if [ -z "${REDIS_SERVER:-}" ]; then
+    need redis-server redis-server redis
+    REDIS_SERVER=redis-server
+  elif ! command -v "$REDIS_SERVER" >/dev/null; then
+    echo "REDIS_SERVER is $REDIS_SERVER, which is not a program; give a path such as /usr/bin/redis-server" >&2
+    exit 1
+  fi
+  export REDIS_SERVER
+}
+
+is_listening() {
+  (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null
+}
+
+free_port() {
+  local port
+  while port=$((12000 + RANDOM % 10000)) && is_listening "$port"; do :; done
+  echo "$port"
+}
+
+wait_for_port() {
+  for _ in $(seq 100); do
+    is_listening "$1" && return
+    sleep 0.05
+  done
+  echo "nothing is listening on port $1" >&2
+  return 1
+}
+
+# start_redis PORT. Sets redis_pid.
+start_redis() {
+  "$REDIS_SERVER" --bind 127.0.0.1 --port "$1" --save '' --dir "${TMPDIR:-/tmp}" --dbfilename "unused-$$.rdb" >/dev/null &
+  redis_pid=$!
+  wait_for_port "$1"
+}
