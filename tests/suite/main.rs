@@ -13,6 +13,8 @@ mod layer;
 mod memory;
 #[cfg(feature = "metrics")]
 mod meters;
+mod modules;
+mod picture;
 mod proxies;
 mod quota_text;
 mod redis_calls;
