@@ -114,9 +114,10 @@ async fn serve(flags: Flags) -> Fallible<()> {
 
     let level = if flags.verbose { Level::DEBUG } else { Level::INFO };
     let log = fmt::layer().with_writer(std::io::stderr).with_ansi(false);
-    tracing_subscriber::registry().with(log).with(Targets::new().with_target("tower_quota", level)).init();
-    #[cfg(feature = "tokio-rustls-comp")]
-    drop(rustls::crypto::ring::default_provider().install_default());
+    tracing_subscriber::registry()
+        .with(log)
+        .with(Targets::new().with_target("tower_quota", level))
+        .init();
 
     let layer = RateLimitLayer::builder(limiter(&flags)?)
         .rules(rules(&flags)?)
@@ -138,12 +139,14 @@ async fn serve(flags: Flags) -> Fallible<()> {
         .route_service("/grpc.health.v1.Health/{method}", health)
         .fallback(any("ok"));
     if let Some(header) = flags.settle_header {
-        app = app.layer(middleware::from_fn(move |request, next| settle(header.clone(), request, next)));
+        app = app
+            .layer(middleware::from_fn(move |request, next| settle(header.clone(), request, next)));
     }
     let app = app.layer(layer).into_make_service_with_connect_info::<SocketAddr>();
 
     let listener = tokio::net::TcpListener::bind(flags.listen).await;
-    let listener = listener.map_err(|error| format!("cannot listen on {}: {error}", flags.listen))?;
+    let listener =
+        listener.map_err(|error| format!("cannot listen on {}: {error}", flags.listen))?;
     let address = listener.local_addr()?;
     println!("listening on http://{address}, allowing {}", flags.quota.join(" and "));
     println!("try this a few times: curl -i http://{address}/");
@@ -163,19 +166,23 @@ fn limiter(flags: &Flags) -> Fallible<Limiter> {
         Policy::Allow => OnFailure::allow(),
         Policy::Reject => OnFailure::reject(),
     };
-    Ok(Limiter::builder(redis.connect_lazy()?).on_failure(policy).fallback_max_keys(max_keys).build())
+    Ok(Limiter::builder(redis.connect_lazy()?)
+        .on_failure(policy)
+        .fallback_max_keys(max_keys)
+        .build())
 }
 
 fn rules(flags: &Flags) -> Fallible<Vec<Rule>> {
     let key = extractor(flags)?;
     let rule = |(position, text): (usize, &String)| {
-        let mut rule = Rule::new(format!("q{position}"), quota(text, flags.algorithm)?, key.clone())
-            .lockout(flags.lockout.unwrap_or_default())
-            .count(match flags.count {
-                Counted::All => Count::all(),
-                Counted::Failures => Count::failures(),
-                Counted::Successes => Count::successes(),
-            });
+        let mut rule =
+            Rule::new(format!("q{position}"), quota(text, flags.algorithm)?, key.clone())
+                .lockout(flags.lockout.unwrap_or_default())
+                .count(match flags.count {
+                    Counted::All => Count::all(),
+                    Counted::Failures => Count::failures(),
+                    Counted::Successes => Count::successes(),
+                });
         if let Some(header) = flags.cost_header.clone() {
             rule = rule.cost_from(move |request| number(&request.headers, &header).unwrap_or(1));
         }
@@ -189,7 +196,8 @@ fn rules(flags: &Flags) -> Fallible<Vec<Rule>> {
 
 fn quota(text: &str, algorithm: Option<Algorithm>) -> Fallible<Quota> {
     let quota: Quota = text.parse()?;
-    let names_one = quota.algorithm() != Algorithm::TokenBucket || text.to_lowercase().contains("bucket");
+    let names_one =
+        quota.algorithm() != Algorithm::TokenBucket || text.to_lowercase().contains("bucket");
     match algorithm {
         // Through the text again, so that a burst on a window is refused and not dropped.
         Some(algorithm) if !names_one => Ok(format!("{text} {algorithm}").parse()?),

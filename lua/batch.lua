@@ -7,10 +7,10 @@ local DEMAND, LAST_DEMAND, REFUND, RESET = 1, 2, 3, 4
 local ALGORITHM_NAMES = { 'token_bucket', 'fixed_window', 'aligned_window', 'sliding_window', 'sliding_log' }
 
 local request = ARGV[1]
-local supplied_now, expiry_margin, generation, quota_count, position = decode('<ddI4H', request)
+local expiry_margin, generation, quota_count, position
+now, expiry_margin, generation, quota_count, position = decode('<ddI4H', request)
 
-now = supplied_now
-if supplied_now < 0 then
+if now < 0 then
   local time = redis.pcall('TIME')
   if time.err then return redis.error_reply('NOCLOCK ' .. time.err) end
   now = time[1] * 1000000 + time[2]
@@ -26,7 +26,7 @@ for index = 1, quota_count do
 end
 
 -- By key index. MGET gives false for a key that is not a string, so a wrong type counts as missing.
-local values = redis.call('MGET', unpack(KEYS))
+local values = call('MGET', unpack(KEYS))
 local counters, changed_under = {}, {}
 local reply, reply_length = { '' }, 1
 
@@ -64,7 +64,7 @@ local function apply(key, quota, need, take, fits, admitted)
   local counter = counters[key]
   local at = now > counter.written and now or counter.written
   if fits and admitted and take > 0 and quota.ceiling > 0 then
-    if need == 0 and quota.algorithm.used(counter, quota, at) + take > quota.ceiling then
+    if need == 0 and not quota.algorithm.is_within(counter, quota, at, quota.ceiling - take) then
       counter.generation = (counter.generation + 1) % 2 ^ 32
     end
     quota.algorithm.take(counter, quota, at, take)
@@ -88,7 +88,7 @@ while position <= request_bytes do
 
   if step <= LAST_DEMAND then
     local fits = need == 0
-      or (at >= counter.locked_until and quota.algorithm.used(counter, quota, at) + need <= quota.capacity)
+      or (at >= counter.locked_until and quota.algorithm.is_within(counter, quota, at, quota.capacity - need))
     if not fits and quota.is_enforced then admitted = false end
     if step == DEMAND then
       waiting_count = waiting_count + 1
@@ -121,17 +121,18 @@ for key = 1, #KEYS do
   local quota = changed_under[key]
   if quota then
     local name, counter, algorithm = KEYS[key], counters[key], quota.algorithm
-    local expires = min(max(algorithm.expires(counter, quota), counter.locked_until), 2 * EXACT)
-    -- A supplied time is not the one that Redis expires keys by, so only a length means anything.
-    local is_relative = supplied_now >= 0
-    local millis = digits(math.ceil((is_relative and expires - now + expiry_margin or expires) / 1000))
+    local expires = algorithm.expires(counter, quota)
+    if expires < counter.locked_until then expires = counter.locked_until end
+    -- Only a damaged value could reach the cap, past which Redis would refuse the expiry.
+    if expires > 2 * EXACT then expires = 2 * EXACT end
+    local millis = digits(ceil((expires - now + expiry_margin) / 1000))
     if expires <= now or counter.is_damaged then
-      redis.call('UNLINK', name)
+      call('UNLINK', name)
     elseif algorithm.save then
       algorithm.save(counter, name, not has_written)
-      redis.call(is_relative and 'PEXPIRE' or 'PEXPIREAT', name, millis)
+      call('PEXPIRE', name, millis)
     else
-      redis.call('SET', name, values[key], is_relative and 'PX' or 'PXAT', millis)
+      call('SET', name, values[key], 'PX', millis)
     end
     has_written = true
   end

@@ -16,8 +16,8 @@ function algorithms.fixed_window(is_aligned)
     end
   end
 
-  function window.used(counter, _, at)
-    return at < counter.ends and counter.units or 0
+  function window.is_within(counter, _, at, most)
+    return (at < counter.ends and counter.units or 0) <= most
   end
 
   function window.take(counter, quota, at, units)

@@ -1,7 +1,8 @@
 -- What every file of the script shares. The files are joined in the order that script.rs lists.
 -- There is no "#!lua" line, because Redis 6.2 cannot parse one.
 
-local floor, min, max = math.floor, math.min, math.max
+local ceil, floor, min, max = math.ceil, math.floor, math.min, math.max
+local call, format = redis.call, string.format
 local encode, decode = struct.pack, struct.unpack
 
 -- Numbers are doubles. The sum of two below this is still exact.
@@ -16,7 +17,7 @@ local now
 --
 --   load(key, value, quota)                   the stored counter, or nil if missing or damaged
 --   new(generation)                           a counter that has nothing used
---   used(counter, quota, at)                  the whole units in use
+--   is_within(counter, quota, at, units)      whether at most this many units are in use
 --   take(counter, quota, at, units)           adds units
 --   give_back(counter, quota, at, units, charged_at, total_after_charge)
 --   expires(counter, quota)                   when it is as good as new, or 0
@@ -54,7 +55,8 @@ local function muldiv(a, b, divisor)
   return quotient, remainder
 end
 
--- Some Redis versions would pass a round number to a command in exponent form.
+-- Some Redis versions would pass a round number to a command in exponent form. '%d' is the quicker
+-- format, but a C long may have only 32 bits.
 local function digits(number)
-  return string.format('%.0f', number)
+  return format(number < 2 ^ 31 and '%d' or '%.0f', number)
 end

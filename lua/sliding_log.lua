@@ -22,7 +22,7 @@ function algorithms.sliding_log()
 
   local function instant_of(counter, index)
     if not counter.instants[index] then
-      remember(counter, index, redis.call('LINDEX', counter.key, digits(index)))
+      remember(counter, index, call('LINDEX', counter.key, digits(index)))
     end
     return counter.instants[index]
   end
@@ -53,7 +53,7 @@ function algorithms.sliding_log()
   -- Takes over the entries from index on, so that they can be changed.
   local function reopen(counter, index)
     if index >= counter.stored then return end
-    local elements = redis.call('LRANGE', counter.key, digits(index), digits(counter.stored - 1))
+    local elements = call('LRANGE', counter.key, digits(index), digits(counter.stored - 1))
     for offset, element in ipairs(elements) do remember(counter, index + offset - 1, element) end
     counter.stored = index
   end
@@ -70,7 +70,7 @@ function algorithms.sliding_log()
     local generation, written, locked_until, total, newest = decode(TRAILER, trailer)
     if not (is_whole(total, EXACT - 1) and is_whole(newest, written)) then return nil end
 
-    local length = redis.call('LLEN', key) - 1
+    local length = call('LLEN', key) - 1
     local counter = { generation = generation, written = written, locked_until = locked_until,
       total = total, newest = newest, first = 0, stored = length, length = length,
       instants = {}, befores = {}, key = key, trailer = trailer }
@@ -78,12 +78,12 @@ function algorithms.sliding_log()
     if units_from(counter, counter.first) <= MAX_USED and not counter.is_damaged then return counter end
   end
 
-  function log.used(counter)
-    return units_from(counter, counter.first)
+  function log.is_within(counter, _, _, most)
+    return units_from(counter, counter.first) <= most
   end
 
   function log.take(counter, quota, at, units)
-    units = min(units, MAX_USED - log.used(counter))
+    units = min(units, MAX_USED - units_from(counter, counter.first))
     if units <= 0 then return end
     local live = counter.length - counter.first
     if live == 0 or (counter.newest < at and live < quota.limit) then
@@ -121,7 +121,7 @@ function algorithms.sliding_log()
   -- The reply: the units in use and the newest instant, then the instant of the last entry that
   -- must expire before "need" fits, and the units that would be left then.
   function log.summary(counter, quota, need)
-    local used, room = log.used(counter), quota.capacity - need
+    local used, room = units_from(counter, counter.first), quota.capacity - need
     local blocking, left = 0, used
     if room >= 0 and used > room then
       local index = search(counter, function(i) return units_from(counter, i + 1) <= room end)
@@ -133,11 +133,11 @@ function algorithms.sliding_log()
 
   function log.save(counter, key, is_first_write)
     -- Redis checks maxmemory only at a script's first write, and not if that one frees memory.
-    if counter.trailer and is_first_write then redis.call('LSET', key, '-1', counter.trailer) end
+    if counter.trailer and is_first_write then call('LSET', key, '-1', counter.trailer) end
     if counter.first < counter.stored then
-      redis.call('LTRIM', key, digits(counter.first), digits(counter.stored - 1))
-    elseif counter.trailer or redis.call('EXISTS', key) == 1 then
-      redis.call('UNLINK', key)
+      call('LTRIM', key, digits(counter.first), digits(counter.stored - 1))
+    elseif counter.trailer or call('EXISTS', key) == 1 then
+      call('UNLINK', key)
     end
 
     local elements = {}
@@ -147,7 +147,7 @@ function algorithms.sliding_log()
     elements[#elements + 1] = encode(TRAILER, counter.generation, counter.written,
       counter.locked_until, counter.total, counter.newest)
     for from = 1, #elements, PUSHED_AT_ONCE do
-      redis.call('RPUSH', key, unpack(elements, from, min(from + PUSHED_AT_ONCE - 1, #elements)))
+      call('RPUSH', key, unpack(elements, from, min(from + PUSHED_AT_ONCE - 1, #elements)))
     end
   end
 

@@ -26,10 +26,10 @@ function algorithms.sliding_window()
     end
   end
 
-  function window.used(counter, quota, at)
+  function window.is_within(counter, quota, at, most)
     local period = quota.period
     local previous, current = rolled(counter, period, at)
-    return muldiv(previous, period - at % period, period) + current
+    return muldiv(previous, period - at % period, period) + current <= most
   end
 
   function window.take(counter, quota, at, units)

@@ -11,7 +11,6 @@ function algorithms.token_bucket()
   end
 
   local function drained(counter, rate, period, at)
-    if at == counter.written then return counter.units, counter.fraction end
     local units, fraction = muldiv(at - counter.written, rate, period)
     return minus(counter.units, counter.fraction, units, fraction, period)
   end
@@ -32,14 +31,18 @@ function algorithms.token_bucket()
     end
   end
 
-  function bucket.used(counter, quota, at)
+  function bucket.is_within(counter, quota, at, most)
+    if counter.units < most then return true end
     local units, fraction = drained(counter, max(counter.limit, quota.limit), quota.period, at)
-    return fraction > 0 and units + 1 or units
+    return units < most or (units == most and fraction == 0)
   end
 
   function bucket.take(counter, quota, at, taken)
-    local units, fraction = drained(counter, max(counter.limit, quota.limit), quota.period, at)
-    taken = min(taken, MAX_USED)
+    local units, fraction = counter.units, counter.fraction
+    if at > counter.written then
+      units, fraction = drained(counter, max(counter.limit, quota.limit), quota.period, at)
+    end
+    if taken > MAX_USED then taken = MAX_USED end
     local total = counter.total + taken
     if units + fraction == 0 or quota.limit < counter.limit or total > EXACT then
       counter.generation, total = (counter.generation + 1) % 2 ^ 32, taken
@@ -69,7 +72,7 @@ function algorithms.token_bucket()
   function bucket.expires(counter, quota)
     if counter.units + counter.fraction == 0 then return 0 end
     local time, remainder = muldiv(counter.units, quota.period, counter.limit)
-    return counter.written + time + math.ceil((remainder + counter.fraction) / counter.limit)
+    return counter.written + time + ceil((remainder + counter.fraction) / counter.limit)
   end
 
   function bucket.value(counter)

@@ -1,7 +1,8 @@
 //! Where the time comes from.
 
-use std::sync::Arc;
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// Whole microseconds: a length of time, or an instant counted from the Unix epoch.
@@ -26,22 +27,54 @@ fn since_epoch(time: SystemTime) -> Micros {
     elapsed.as_micros().min(LATEST.into()) as Micros
 }
 
+/// The processor's counter, which is read in a third of the time that the wall clock takes.
+static TICKER: LazyLock<quanta::Clock> = LazyLock::new(quanta::Clock::new);
+/// The counter only bridges this long between readings of the wall clock, so it cannot drift.
+const BRIDGED_NANOS: u64 = 1_000_000;
+
+thread_local! {
+    /// A reading of the counter, and the wall clock's nanoseconds just before it.
+    static ANCHOR: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
+}
+
+#[inline]
+fn system_now() -> Micros {
+    let ticks = TICKER.raw();
+    if let Some((anchor_ticks, anchor_nanos)) = ANCHOR.get()
+        && ticks >= anchor_ticks
+        && let elapsed @ ..BRIDGED_NANOS = TICKER.delta_as_nanos(anchor_ticks, ticks)
+    {
+        return (anchor_nanos + elapsed) / 1_000;
+    }
+    read_wall_clock()
+}
+
+/// If the thread is paused between the two readings, the anchor is behind and never ahead.
+#[cold]
+fn read_wall_clock() -> Micros {
+    let now = since_epoch(SystemTime::now());
+    ANCHOR.set(Some((TICKER.raw(), now * 1_000)));
+    now
+}
+
 /// The time that a backend decides by: the system's, or a [`ManualClock`].
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Clock {
     manual: Option<ManualClock>,
 }
 
 impl Clock {
     /// This machine's wall clock.
+    ///
+    /// The first limiter on it takes up to 200 ms to build, while the processor's counter is measured.
     pub fn system() -> Self {
-        Self::default()
+        Self { manual: None }
     }
 
     #[inline]
     pub(crate) fn now(&self) -> Micros {
         match &self.manual {
-            None => since_epoch(SystemTime::now()),
+            None => system_now(),
             Some(clock) => clock.0.load(SeqCst),
         }
     }

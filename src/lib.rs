@@ -47,7 +47,6 @@
 //! | `redis` | `RedisBackend`, for one server |
 //! | `redis-cluster`, `redis-sentinel` | Redis Cluster and Sentinel |
 //! | `tokio-rustls-comp`, `tokio-native-tls-comp` | `rediss://` URLs. With rustls, the application installs the crypto provider |
-//! | `tls-rustls-webpki-roots` | rustls, with Mozilla's root certificates in place of the system's |
 //! | `serde` | [`Quota`] in configuration files |
 //! | `metrics` | Counts and latencies, through the `metrics` crate |
 //! | `test-util` | A backend that fails on demand, and a peer address for test requests |
@@ -97,4 +96,22 @@ pub use response::{HeaderStyle, ResponseStatus};
 #[doc(hidden)]
 pub fn fuzz_reply(bytes: &[u8]) {
     backend::exercise_reply(bytes);
+}
+
+/// Compiles and runs the Rust in the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident: $path:literal,)*) => {$(#[doc = include_str!($path)] mod $page {})*};
+    }
+
+    pages! {
+        readme: "../README.md",
+        algorithms: "../docs/algorithms.md",
+        keys: "../docs/keys.md",
+        operations: "../docs/operations.md",
+        recipes: "../docs/recipes.md",
+        responses: "../docs/responses.md",
+        tower_governor: "../docs/tower-governor.md",
+    }
 }

@@ -10,8 +10,12 @@ use tower_quota::test_util::RequestExt;
 use tower_quota::{Algorithm, HeaderStyle, Limit, Limiter, ManualClock, MemoryBackend, Quota};
 use tower_quota::{RateLimitLayer, Rule, key};
 
-const CONSTANT_STATE: [Algorithm; 4] =
-    [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::AlignedWindow, Algorithm::SlidingWindow];
+const CONSTANT_STATE: [Algorithm; 4] = [
+    Algorithm::TokenBucket,
+    Algorithm::FixedWindow,
+    Algorithm::AlignedWindow,
+    Algorithm::SlidingWindow,
+];
 
 fn limiter() -> Limiter {
     Limiter::new(MemoryBackend::new().clock(ManualClock::new()))
@@ -33,10 +37,16 @@ fn a_check_on_an_existing_key_allocates_nothing() {
 
 #[test]
 fn a_request_under_four_rules_allocates_nothing() {
-    let rule = |it: Algorithm| Rule::new(it.to_string(), Quota::per_day(1_000).with_algorithm(it), key::peer_ip());
-    let layer = RateLimitLayer::builder(limiter()).rules(CONSTANT_STATE.map(rule)).headers(HeaderStyle::None);
-    let mut service = layer.build().unwrap().layer(service_fn(|_| ready(Ok::<_, Infallible>(Response::new(())))));
-    let mut send = |request| assert_eq!(service.call(request).now_or_never().unwrap().unwrap().status(), 200);
+    let rule = |it: Algorithm| {
+        Rule::new(it.to_string(), Quota::per_day(1_000).with_algorithm(it), key::peer_ip())
+    };
+    let layer = RateLimitLayer::builder(limiter())
+        .rules(CONSTANT_STATE.map(rule))
+        .headers(HeaderStyle::None);
+    let mut service =
+        layer.build().unwrap().layer(service_fn(|_| ready(Ok::<_, Infallible>(Response::new(())))));
+    let mut send =
+        |request| assert_eq!(service.call(request).now_or_never().unwrap().unwrap().status(), 200);
 
     let mut requests = vec![Request::new(()).with_peer([203, 0, 113, 7]); 300];
     send(requests.pop().unwrap());
@@ -48,7 +58,11 @@ fn a_key_takes_under_100_bytes_however_long() {
     const KEYS: u32 = 200_000;
     let (limiter, limit) = (limiter(), Limit::new("limit", Quota::per_day(9)).unwrap());
     let padding = "k".repeat(100);
-    let fill = || assert!((0..KEYS).all(|key| limiter.check_sync(&limit, (&padding, key)).unwrap().is_admitted()));
+    let fill = || {
+        assert!(
+            (0..KEYS).all(|key| limiter.check_sync(&limit, (&padding, key)).unwrap().is_admitted())
+        )
+    };
     let bytes = allocation_counter::measure(fill).bytes_current / i64::from(KEYS);
     assert!(bytes < 100, "{bytes}");
 }

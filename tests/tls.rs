@@ -16,12 +16,18 @@ impl Certificates {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority.distinguished_name.push(DnType::CommonName, "test authority");
-        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let authority =
+            CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
-        let leaf = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &authority).unwrap();
+        let leaf = CertificateParams::new(["127.0.0.1".into()])
+            .unwrap()
+            .signed_by(&key, &authority)
+            .unwrap();
 
         let certificates = Self(TempDir::new().unwrap());
-        for (name, pem) in [("ca", authority.pem()), ("cert", leaf.pem()), ("key", key.serialize_pem())] {
+        for (name, pem) in
+            [("ca", authority.pem()), ("cert", leaf.pem()), ("key", key.serialize_pem())]
+        {
             std::fs::write(certificates.path(name), pem).unwrap();
         }
         certificates
@@ -33,22 +39,26 @@ impl Certificates {
 
     /// The server keeps its plain port for the test's own commands.
     fn serve(&self, config: &str) -> (Server, Port, String) {
-        let (port, [ca, cert, key]) = (Port::free(), ["ca", "cert", "key"].map(|name| self.path(name)));
-        let tls = format!("tls-port {}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\ntls-key-file {key}", port.number);
+        let (port, [ca, cert, key]) =
+            (Port::free(), ["ca", "cert", "key"].map(|name| self.path(name)));
+        let tls = format!(
+            "tls-port {}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\ntls-key-file {key}",
+            port.number
+        );
         let url = format!("rediss://127.0.0.1:{}", port.number);
         (Server::with(&format!("{tls}\n{config}")), port, url)
     }
 }
 
-/// Mozilla's roots replace the system's, which is where this test puts its authority.
-#[cfg(not(feature = "tls-rustls-webpki-roots"))]
 #[tokio::test]
 async fn the_systems_roots_decide_whom_to_trust() {
     let (ours, strangers) = (Certificates::new(), Certificates::new());
     let (server, _port, url) = ours.serve("tls-auth-clients no");
     let playground = |trusted: &Certificates| {
         let flags = ["--listen", "127.0.0.1:0", "--on-failure", "reject", "--redis", &url];
-        Example::start(Example::command("playground").args(flags).env("SSL_CERT_FILE", trusted.path("ca")))
+        Example::start(
+            Example::command("playground").args(flags).env("SSL_CERT_FILE", trusted.path("ca")),
+        )
     };
     assert_eq!(playground(&strangers).get("/", &[]).await.status, 503);
     let trusting = playground(&ours);
@@ -62,10 +72,10 @@ async fn own_roots_and_a_client_certificate_serve_every_deployment() {
     use support::{Cluster, block_until, limit, patient};
     use tower_quota::{RedisBackend, RedisBuilder};
 
-    drop(rustls::crypto::ring::default_provider().install_default());
     let certificates = Certificates::new();
     let pem = |name| std::fs::read(certificates.path(name)).unwrap();
-    let secured = |redis: RedisBuilder| redis.tls_roots(pem("ca")).tls_identity(pem("cert"), pem("key"));
+    let secured =
+        |redis: RedisBuilder| redis.tls_roots(pem("ca")).tls_identity(pem("cert"), pem("key"));
 
     let (_server, port, url) = certificates.serve("");
     assert!(RedisBackend::connect(&url).await.is_err());
@@ -73,10 +83,12 @@ async fn own_roots_and_a_client_certificate_serve_every_deployment() {
 
     let monitor = format!("tls-replication yes\nsentinel monitor main 127.0.0.1 {} 1", port.number);
     let (sentinel, _sentinel_port, sentinel_url) = certificates.serve(&monitor);
-    block_until("the sentinel sees the primary", || sentinel.info_has("INFO sentinel", "status=ok"));
+    block_until("the sentinel sees the primary", || {
+        sentinel.info_has("INFO sentinel", "status=ok")
+    });
 
-    let (node, _node_port, node_url) =
-        certificates.serve(&format!("{}tls-cluster yes\ncluster-announce-ip 127.0.0.1", Cluster::CONFIG));
+    let (node, _node_port, node_url) = certificates
+        .serve(&format!("{}tls-cluster yes\ncluster-announce-ip 127.0.0.1", Cluster::CONFIG));
     Cluster::of_one(&node);
 
     for (redis, remaining) in [

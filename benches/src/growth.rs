@@ -22,17 +22,21 @@ fn table_of(keys: usize) {
         let clock = ManualClock::new();
         let limiter = Limiter::new(MemoryBackend::new().max_keys(keys).clock(clock.clone()));
         let check = |key| assert!(limiter.check_sync(&limit, address(key)).unwrap().is_admitted());
-        let worst = |from: usize| (from..from + keys).map(|key| micros(|| check(key))).fold(0.0, f64::max);
+        let worst =
+            |from: usize| (from..from + keys).map(|key| micros(|| check(key))).fold(0.0, f64::max);
 
         let growing = worst(0);
-        check_nanos = nanos_each(1_000_000, || (0..1_000_000).for_each(|_| check(fastrand::usize(..keys))));
+        check_nanos =
+            nanos_each(1_000_000, || (0..1_000_000).for_each(|_| check(fastrand::usize(..keys))));
         let evicting = worst(keys);
         clock.advance(HOUR);
         let sweeping = worst(2 * keys);
         worsts = [worsts[0].min(growing), worsts[1].min(evicting), worsts[2].min(sweeping)];
     }
     let [growing, evicting, sweeping] = worsts.map(|worst| worst / 1e3);
-    println!("| {keys} | {check_nanos:.0} ns | {growing:.2} ms | {evicting:.2} ms | {sweeping:.2} ms |");
+    println!(
+        "| {keys} | {check_nanos:.0} ns | {growing:.2} ms | {evicting:.2} ms | {sweeping:.2} ms |"
+    );
 }
 
 /// Returns the size of the key in Redis, in megabytes.
@@ -47,7 +51,11 @@ fn log_of(redis: &Redis, backend: &str, entries: u32) -> f64 {
     let (limit, step) = (Limit::new("log", quota).unwrap(), HOUR / entries);
     let timed = async |is_peek: bool, cost: u32, is_admitted: bool| {
         let (charges, started) = ([Charge::new(&limit, 1).cost(cost.into())], Instant::now());
-        let decision = if is_peek { limiter.peek_all(charges).await } else { limiter.check_all(charges).await };
+        let decision = if is_peek {
+            limiter.peek_all(charges).await
+        } else {
+            limiter.check_all(charges).await
+        };
         assert!(decision.is_admitted() == is_admitted && !decision.is_fallback());
         started.elapsed().as_secs_f64() * 1e6
     };
@@ -84,11 +92,24 @@ fn sorted_set_megabytes(redis: &Redis, entries: u64) -> f64 {
 }
 
 pub fn run(redis: &Redis) {
-    table::heading(&["Keys in memory", "Check", "Worst while growing", "Worst while evicting", "Worst while sweeping"]);
+    table::heading(&[
+        "Keys in memory",
+        "Check",
+        "Worst while growing",
+        "Worst while evicting",
+        "Worst while sweeping",
+    ]);
     table_of(1_000_000);
     table_of(10_000_000);
 
-    table::heading(&["Log in", "Entries", "Admission", "Denial of half the limit", "All but one entry expire", "Worst while filling"]);
+    table::heading(&[
+        "Log in",
+        "Entries",
+        "Admission",
+        "Denial of half the limit",
+        "All but one entry expire",
+        "Worst while filling",
+    ]);
     log_of(redis, "memory", 60_000);
     log_of(redis, "memory", 600_000);
     let sizes = [60_000, 600_000].map(|entries| (entries, log_of(redis, "Redis", entries)));
@@ -97,6 +118,12 @@ pub fn run(redis: &Redis) {
     for (entries, ours) in sizes {
         let theirs = sorted_set_megabytes(redis, entries.into());
         redis.get::<()>("DEL sorted");
-        table::row(&format!("Log in Redis, {entries} entries"), Unit::Megabytes, ours, ("sorted set", theirs), 5.0);
+        table::row(
+            &format!("Log in Redis, {entries} entries"),
+            Unit::Megabytes,
+            ours,
+            ("sorted set", theirs),
+            5.0,
+        );
     }
 }

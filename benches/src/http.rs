@@ -32,10 +32,20 @@ impl Server {
 
     fn wrk(&self, path: &str, keys: u32) -> Run {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/keys.lua");
-        let arguments = ["-t1", "-c128", "-d3s", "-s", script, &format!("{}{path}", self.url), &keys.to_string()];
+        let arguments = [
+            "-t1",
+            "-c128",
+            "-d3s",
+            "-s",
+            script,
+            &format!("{}{path}", self.url),
+            &keys.to_string(),
+        ];
         let output = Command::new("wrk").args(arguments).output().expect("wrk is installed");
         let report = String::from_utf8(output.stdout).unwrap();
-        let after = |label| Some(report.split_once(label)?.1.split_whitespace().next()?.parse::<f64>().unwrap());
+        let after = |label| {
+            Some(report.split_once(label)?.1.split_whitespace().next()?.parse::<f64>().unwrap())
+        };
         let requests = report.split_once(" requests in").unwrap().0.split_whitespace().next_back();
         Run {
             per_second: after("Requests/sec:").unwrap(),
@@ -55,11 +65,17 @@ impl Drop for Server {
 pub fn run(redis: &Redis) {
     table::comparison();
     let mut shares = [0.0; 2];
-    for (work, per_day, keys, target) in [("admitted", 10_000, 10_000, 1.25), ("a flood on 10 spent keys", 1, 10, 1.5)] {
+    for (work, per_day, keys, target) in
+        [("admitted", 10_000, 10_000, 1.25), ("a flood on 10 spent keys", 1, 10, 1.5)]
+    {
         redis.get::<()>("FLUSHALL");
-        let flags = format!("--listen 127.0.0.1:0 --key header:x-api-key --on-failure reject --quota {per_day}/day");
+        let flags = format!(
+            "--listen 127.0.0.1:0 --key header:x-api-key --on-failure reject --quota {per_day}/day"
+        );
         let servers = [
-            Server::start(sibling("playground").args(flags.split(' ')).args(["--redis", &redis.url])),
+            Server::start(
+                sibling("playground").args(flags.split(' ')).args(["--redis", &redis.url]),
+            ),
             Server::start(sibling("tier_server").args([&redis.url, &per_day.to_string()])),
         ];
         // The keys that Redis read for each request, in each server's last round.
@@ -72,14 +88,18 @@ pub fn run(redis: &Redis) {
             run.per_second
         };
         let mut exempt = || servers[0].wrk("/healthz", keys).per_second;
-        let [ours, theirs, exempt] = medians(ROUNDS, [&mut || rate(0), &mut || rate(1), &mut exempt]);
+        let [ours, theirs, exempt] =
+            medians(ROUNDS, [&mut || rate(0), &mut || rate(1), &mut exempt]);
         let work = format!("Playground on Redis, {work}");
         table::row(&work, Unit::PerSecond, ours, ("tower-rate-tier", theirs), target);
         table::row(&work, Unit::PerSecond, ours, ("an exempt path", exempt), 0.0);
         shares = reached.map(|share| 100.0 * share.get());
     }
     let verdict = if shares[0] < 0.1 { "met" } else { "**missed**" };
-    println!("| Share of that flood that reaches Redis | {:.3}% | tower-rate-tier {:.0}% | | under 0.1%, {verdict} |", shares[0], shares[1]);
+    println!(
+        "| Share of that flood that reaches Redis | {:.3}% | tower-rate-tier {:.0}% | | under 0.1%, {verdict} |",
+        shares[0], shares[1]
+    );
 }
 
 fn keys_read(redis: &Redis) -> f64 {

@@ -35,7 +35,8 @@ where
 }
 
 pub fn run() {
-    let mut bare = service_fn(|_: Request<Body>| ready(Ok::<_, Infallible>(Response::new(Body::empty()))));
+    let mut bare =
+        service_fn(|_: Request<Body>| ready(Ok::<_, Infallible>(Response::new(Body::empty()))));
     let ours = |quota, style| {
         let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).headers(style);
         layer.rule(Rule::new("api", quota, key::peer_ip())).build().unwrap().layer(bare)
@@ -44,11 +45,16 @@ pub fn run() {
     let mut our_headers = ours(memory::quota(), HeaderStyle::default());
     let mut our_denying = ours(Quota::per_hour(1), HeaderStyle::default());
 
-    let config = |seconds, burst| GovernorConfigBuilder::default().const_per_second(seconds).const_burst_size(burst);
+    let config = |seconds, burst| {
+        GovernorConfigBuilder::default().const_per_second(seconds).const_burst_size(burst)
+    };
     let mut their_plain = GovernorLayer::new(config(60, BURST / 10).finish().unwrap()).layer(bare);
-    let mut their_headers = GovernorLayer::new(config(60, BURST / 10).use_headers().finish().unwrap()).layer(bare);
-    let mut their_denying = GovernorLayer::new(config(3_600, 1).use_headers().finish().unwrap()).layer(bare);
-    let first = || Request::builder().extension(ConnectInfo(SocketAddr::from(([203, 0, 113, 7], 1))));
+    let mut their_headers =
+        GovernorLayer::new(config(60, BURST / 10).use_headers().finish().unwrap()).layer(bare);
+    let mut their_denying =
+        GovernorLayer::new(config(3_600, 1).use_headers().finish().unwrap()).layer(bare);
+    let first =
+        || Request::builder().extension(ConnectInfo(SocketAddr::from(([203, 0, 113, 7], 1))));
     drop(our_denying.call(first().body(Body::empty()).unwrap()));
     drop(their_denying.call(first().body(Body::empty()).unwrap()));
 
@@ -64,11 +70,18 @@ pub fn run() {
             &mut || time(&mut their_denying, 429),
         ],
     );
-    let [plain, their_plain, headers, their_headers, denied, their_denied] = times.map(|time| time - baseline);
+    let [plain, their_plain, headers, their_headers, denied, their_denied] =
+        times.map(|time| time - baseline);
     let peer = "tower_governor";
     table::comparison();
     table::row("Layer, admitted, no headers", Unit::Nanos, plain, (peer, their_plain), 1.0 / 1.5);
     table::row("Layer, admitted, with headers", Unit::Nanos, headers, (peer, their_headers), 1.0);
     table::row("Layer, denied", Unit::Nanos, denied, (peer, their_denied), 1.0);
-    table::row("Layer, denied", Unit::Nanos, denied, ("our admitted path with headers", headers), 1.0 / 3.0);
+    table::row(
+        "Layer, denied",
+        Unit::Nanos,
+        denied,
+        ("our admitted path with headers", headers),
+        1.0 / 3.0,
+    );
 }

@@ -43,14 +43,18 @@ fn compare<K: Clone + Eq + Hash + Send + Sync>(
     let order = |_| (0..CHECKS).map(|_| fastrand::u32(..keys.len() as u32)).collect();
     let orders: Vec<Vec<u32>> = (0..threads).map(order).collect();
 
-    let (limiter, limit) = (Limiter::new(MemoryBackend::new()), Limit::new("api", quota()).unwrap());
-    let ours = |it: &K| black_box(&limiter.check_sync(&limit, key(it))).as_ref().unwrap().is_admitted();
+    let (limiter, limit) =
+        (Limiter::new(MemoryBackend::new()), Limit::new("api", quota()).unwrap());
+    let ours =
+        |it: &K| black_box(&limiter.check_sync(&limit, key(it))).as_ref().unwrap().is_admitted();
     let rate = governor::Quota::per_minute(NonZeroU32::MIN);
-    let governor = governor::RateLimiter::keyed(rate.allow_burst(NonZeroU32::new(BURST / 10).unwrap()));
+    let governor =
+        governor::RateLimiter::keyed(rate.allow_burst(NonZeroU32::new(BURST / 10).unwrap()));
     let theirs = |it: &K| black_box(&governor.check_key(it)).is_ok();
     assert!(keys.iter().all(|it| ours(it) && theirs(it)));
 
-    let [ours, theirs] = medians(ROUNDS, [&mut || time(keys, &orders, ours), &mut || time(keys, &orders, theirs)]);
+    let [ours, theirs] =
+        medians(ROUNDS, [&mut || time(keys, &orders, ours), &mut || time(keys, &orders, theirs)]);
     table::row(work, Unit::Nanos, ours, ("governor", theirs), target);
 }
 

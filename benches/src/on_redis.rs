@@ -67,7 +67,8 @@ impl Redis {
     }
 
     fn pooled_incr(&self, per_day: u32) -> Check {
-        let pool = deadpool_redis::Config::from_url(&self.url).builder().unwrap().max_size(16).build();
+        let pool =
+            deadpool_redis::Config::from_url(&self.url).builder().unwrap().max_size(16).build();
         let script = "local n = redis.call('INCR', KEYS[1]) \
                       if n == 1 then redis.call('EXPIRE', KEYS[1], ARGV[1]) end return n";
         let shared = Arc::new((pool.unwrap(), redis::Script::new(script)));
@@ -84,14 +85,16 @@ impl Redis {
 
     fn tier(&self, per_day: u32) -> Check {
         let tier = Arc::new(self.runtime.block_on(async {
-            let connection = redis::Client::open(&*self.url).unwrap().get_connection_manager().await;
+            let connection =
+                redis::Client::open(&*self.url).unwrap().get_connection_manager().await;
             let storage = RedisStorage::new(connection.unwrap()).timeout(PATIENCE);
             let quota = tower_rate_tier::Quota::per_day(per_day);
             RateTier::builder().tier("free", quota).storage(Arc::new(storage)).build()
         }));
         Arc::new(move |key| {
             let tier = tier.clone();
-            async move { tier.check(&format!("user-{key}"), "free", 1).await.unwrap().is_ok() }.boxed()
+            async move { tier.check(&format!("user-{key}"), "free", 1).await.unwrap().is_ok() }
+                .boxed()
         })
     }
 
@@ -117,10 +120,15 @@ impl Redis {
     /// Ours, pooled INCR's and tower-rate-tier's.
     fn rates(&self, callers: usize, keys: u32, per_day: u32) -> [f64; 3] {
         self.get::<()>("FLUSHALL");
-        let checks = [self.ours(Quota::per_day(per_day.into())), self.pooled_incr(per_day), self.tier(per_day)];
+        let checks = [
+            self.ours(Quota::per_day(per_day.into())),
+            self.pooled_incr(per_day),
+            self.tier(per_day),
+        ];
         let rate = |index: usize| {
             let started = Instant::now();
-            self.load(&checks[index], callers, keys, ROUND).len() as f64 / started.elapsed().as_secs_f64()
+            self.load(&checks[index], callers, keys, ROUND).len() as f64
+                / started.elapsed().as_secs_f64()
         };
         medians(ROUNDS, [&mut || rate(0), &mut || rate(1), &mut || rate(2)])
     }

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use tower_quota::key::{self, Networks, Proxies};
-use tower_quota::{Count, Decision, Error, Limit, Limiter, OnMissingKey, Quota, RateLimitLayer, Rule};
+use tower_quota::{
+    Count, Decision, Error, Limit, Limiter, OnMissingKey, Quota, RateLimitLayer, Rule,
+};
 
 use crate::accounts::Account;
 

@@ -26,10 +26,11 @@ use tower_quota::{Limiter, OnFailure, RedisBackend};
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let setting = |name, default: &str| env::var(name).unwrap_or_else(|_| default.to_owned());
 
-    let limiter = Limiter::builder(RedisBackend::connect(setting("REDIS_URL", "redis://127.0.0.1")).await?)
-        .on_failure(OnFailure::local().replicas(2))
-        .on_decision(limits::report_shadow_denials)
-        .build();
+    let limiter =
+        Limiter::builder(RedisBackend::connect(setting("REDIS_URL", "redis://127.0.0.1")).await?)
+            .on_failure(OnFailure::local().replicas(2))
+            .on_decision(limits::report_shadow_denials)
+            .build();
     let layer = limits::layer(limiter.clone())?;
     let state = routes::App { limiter, logins_by_account: limits::logins_by_account()? };
 

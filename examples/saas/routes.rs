@@ -26,7 +26,10 @@ pub(crate) struct Login {
 }
 
 /// Charges before checking the password and refunds a success, so parallel guesses cannot slip past.
-pub(crate) async fn login(State(app): State<App>, Json(login): Json<Login>) -> Result<StatusCode, Denial> {
+pub(crate) async fn login(
+    State(app): State<App>,
+    Json(login): Json<Login>,
+) -> Result<StatusCode, Denial> {
     // One spelling for the lookup and the key, or each spelling would get its own guesses.
     let account = login.account.trim().to_lowercase();
     let attempt = app.limiter.reserve([Charge::new(&app.logins_by_account, &account)]).await?;

@@ -33,6 +33,11 @@ trait Tally {
     /// The whole units in use. Without a charge, this never rises as time passes.
     fn used(&self, moment: Moment<'_>) -> u64;
 
+    /// Whether at most `units` are in use.
+    fn is_within(&self, units: u64, moment: Moment<'_>) -> bool {
+        self.used(moment) <= units
+    }
+
     /// The first instant at which at most `units` are in use. Asked only if more are now.
     fn falls_to(&self, units: u64, moment: Moment<'_>) -> Micros;
 
@@ -88,23 +93,29 @@ impl Counter {
         Self { generation, written: now, locked_until: 0, state }
     }
 
-    #[inline]
+    #[inline(always)]
     fn moment<'a>(&self, quota: &'a Quota, now: Micros) -> Moment<'a> {
         Moment { quota, written: self.written, at: now.max(self.written) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fits(&self, demand: &Demand, now: Micros) -> bool {
         let moment = self.moment(&demand.quota, now);
-        let used = with_tally!(&self.state, |tally| tally.used(moment));
-        let has_room = demand.need <= demand.quota.capacity.saturating_sub(used);
+        let Some(room) = demand.quota.capacity.checked_sub(demand.need) else { return false };
+        let has_room = with_tally!(&self.state, |tally| tally.is_within(room, moment));
         demand.need == 0 || (has_room && moment.at >= self.locked_until)
     }
 
     /// Takes the demand's units or starts its lockout, as the verdicts require. `admitted` is the
     /// verdict on the whole request. Returns whether anything changed.
-    #[inline]
-    pub(crate) fn apply(&mut self, demand: &Demand, fits: bool, admitted: bool, now: Micros) -> bool {
+    #[inline(always)]
+    pub(crate) fn apply(
+        &mut self,
+        demand: &Demand,
+        fits: bool,
+        admitted: bool,
+        now: Micros,
+    ) -> bool {
         let moment = self.moment(&demand.quota, now);
         // A bucket that never refills could never repay a debt.
         let can_hold = demand.quota.limit > 0 || demand.quota.algorithm != Algorithm::TokenBucket;
@@ -129,7 +140,13 @@ impl Counter {
     }
 
     /// Returns whether the ticket was this counter's.
-    pub(crate) fn give_back(&mut self, quota: &Quota, units: u64, ticket: &Ticket, now: Micros) -> bool {
+    pub(crate) fn give_back(
+        &mut self,
+        quota: &Quota,
+        units: u64,
+        ticket: &Ticket,
+        now: Micros,
+    ) -> bool {
         let is_ours = ticket.generation == self.generation && ticket.at <= self.written;
         if is_ours {
             let moment = self.moment(quota, now);
@@ -139,49 +156,51 @@ impl Counter {
         is_ours
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn expires(&self, period: Micros) -> Micros {
         with_tally!(&self.state, |tally| tally.expires(period, self.written)).max(self.locked_until)
     }
 
     /// What to tell a caller whose demand did or did not fit.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&self, demand: &Demand, fits: bool, now: Micros) -> Reading {
         let moment = self.moment(&demand.quota, now);
         let used = with_tally!(&self.state, |tally| tally.used(moment));
         let locked_for = if moment.at < self.locked_until { self.locked_until - now } else { 0 };
-        let wait_until_used = |units: u64| {
-            if used <= units {
-                return locked_for;
-            }
-            let instant = with_tally!(&self.state, |tally| tally.falls_to(units, moment));
-            instant.saturating_sub(now).max(locked_for)
-        };
         let verdict = match demand.quota.capacity.checked_sub(demand.need) {
             _ if fits => Verdict::Fits,
-            Some(room) => Verdict::Wait(wait_until_used(room)),
+            Some(room) => Verdict::Wait(self.wait_until(room, used, moment, now).max(locked_for)),
             None => Verdict::Never,
         };
         let total = if let State::TokenBucket(bucket) = &self.state { bucket.total() } else { 0 };
         let ticket = Ticket { generation: self.generation, at: self.written, total };
-        let reset_after = wait_until_used(0);
+        let reset_after = self.wait_until(0, used, moment, now).max(locked_for);
         Reading { verdict, used, reset_after, locked_for, ticket, origin: Origin::Backend }
     }
 
+    /// How long until at most `units` are in use, given that `used` are.
+    #[inline(always)]
+    fn wait_until(&self, units: u64, used: u64, moment: Moment<'_>, now: Micros) -> Micros {
+        if used <= units {
+            return 0;
+        }
+        with_tally!(&self.state, |tally| tally.falls_to(units, moment)).saturating_sub(now)
+    }
+
     /// The entries that this keeps outside its fixed size.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn log_entries(&self) -> usize {
         if let State::SlidingLog(log) = &self.state { log.len() } else { 0 }
     }
 }
 
-#[inline]
+#[inline(always)]
 fn product(a: u64, b: u64) -> u128 {
     u128::from(a) * u128::from(b)
 }
 
 /// Rounds down and saturates. Most dividends fit the processor's own division, which is far faster.
-#[inline]
+#[inline(always)]
 fn quotient(dividend: u128, divisor: u64) -> u64 {
     match u64::try_from(dividend) {
         Ok(dividend) => dividend / divisor,

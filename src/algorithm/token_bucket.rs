@@ -58,6 +58,12 @@ impl Tally for TokenBucket {
         quotient_up(self.drained(self.rate(moment), moment), moment.quota.period)
     }
 
+    /// Saves the division in `used`.
+    #[inline]
+    fn is_within(&self, units: u64, moment: Moment<'_>) -> bool {
+        self.drained(self.rate(moment), moment) <= product(units, moment.quota.period)
+    }
+
     #[inline]
     fn falls_to(&self, units: u64, moment: Moment<'_>) -> Micros {
         let excess = self.level().saturating_sub(product(units, moment.quota.period));

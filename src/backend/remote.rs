@@ -25,7 +25,9 @@ impl<'a> Operation<'a> {
     pub(crate) fn outcomes(self) -> &'a [Outcome] {
         match self {
             Self::Decide(outcomes) => outcomes,
-            Self::Charge(one) | Self::Refund(one, _) | Self::Reset(one) => std::slice::from_ref(one),
+            Self::Charge(one) | Self::Refund(one, _) | Self::Reset(one) => {
+                std::slice::from_ref(one)
+            }
         }
     }
 }
@@ -60,7 +62,8 @@ pub(crate) type PendingAnswer = oneshot::Receiver<Result<Answer, Failure>>;
 
 pub(crate) trait RemoteStore: fmt::Debug + Send + Sync {
     /// Queues the operation at once. It is not sent after `deadline`.
-    fn submit(&self, operation: Operation<'_>, deadline: Instant) -> Result<PendingAnswer, Failure>;
+    fn submit(&self, operation: Operation<'_>, deadline: Instant)
+    -> Result<PendingAnswer, Failure>;
 
     /// Why an operation on this key had no answer by its deadline.
     fn blame_silence(&self, key: &Key) -> Failure;

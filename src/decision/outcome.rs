@@ -3,28 +3,54 @@
 use std::{fmt, time::Duration};
 
 use super::{Origin, Reading, Verdict};
-use crate::identity::KeyId;
-use crate::limit::{Charge, Demand};
+use crate::identity::{Fingerprint, Key, KeyId, Name};
+use crate::limit::{Demand, Limit, OnFailure};
 use crate::quota::Quota;
 
 /// What one limit said about a request, and how its counter stood afterwards.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Outcome {
-    pub(crate) charge: Charge,
+    pub(crate) name: Name,
+    pub(crate) key: Key,
+    pub(crate) counter: Fingerprint,
+    pub(crate) cost: u64,
+    pub(crate) on_failure: Option<OnFailure>,
     pub(crate) demand: Demand,
     /// Filled in by whichever store decides.
     pub(crate) reading: Reading,
 }
 
 impl Outcome {
-    #[inline]
-    pub(crate) fn pending(charge: Charge) -> Self {
-        Self { demand: charge.demand(), charge, reading: Reading::default() }
+    #[inline(always)]
+    pub(crate) fn new(
+        limit: &Limit,
+        key: Key,
+        counter: Fingerprint,
+        cost: u64,
+        demand: Demand,
+        reading: Reading,
+    ) -> Self {
+        Self {
+            name: limit.name.clone(),
+            key,
+            counter,
+            cost,
+            on_failure: limit.on_failure,
+            demand,
+            reading,
+        }
+    }
+
+    /// An outcome that no store has filled in yet.
+    #[inline(always)]
+    pub(crate) fn pending(limit: &Limit, key: Key, cost: u64, afterwards: bool) -> Self {
+        let counter = limit.counter(&key);
+        Self::new(limit, key, counter, cost, limit.demand(cost, afterwards), Reading::default())
     }
 
     /// The limit's name.
     pub fn name(&self) -> &str {
-        self.charge.limit.name()
+        self.name.as_str()
     }
 
     /// The quota that applied: the request's own, or in a local fallback this replica's share.
@@ -34,12 +60,12 @@ impl Outcome {
 
     /// A loggable name for the key.
     pub fn key_id(&self) -> KeyId {
-        self.charge.key.id()
+        self.key.id()
     }
 
     /// The units that were asked for.
     pub fn cost(&self) -> u64 {
-        self.charge.cost
+        self.cost
     }
 
     /// The units in use, rounded up. Debt or a lowered plan can take it past the limit.

@@ -17,7 +17,7 @@ pub(crate) struct Fingerprint(pub(crate) [u64; 2]);
 
 impl Fingerprint {
     /// The fingerprint of what `self` stands for, followed by `bytes`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn and(self, bytes: &[u8]) -> Self {
         // Polymur's own tweak would serve, but a large one overflows in a debug build.
         let mixed = |so_far: u64| so_far.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);

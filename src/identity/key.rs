@@ -74,7 +74,7 @@ impl Key {
     }
 
     /// An address, with IPv6 grouped by `ipv6_prefix` bits (128 at most) in place of 64.
-    #[inline]
+    #[inline(always)]
     pub fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
         let bits = match address.to_canonical() {
             IpAddr::V4(address) => return Self::part(Source::Address, &address.octets()),
@@ -97,9 +97,20 @@ impl Key {
         KeyId(id)
     }
 
-    #[inline]
+    /// Inlined, so that framing an address takes a few instructions and no call to copy memory.
+    #[inline(always)]
     pub(crate) fn part(source: Source, bytes: &[u8]) -> Self {
-        let mut key = Self(SmallVec::new());
+        let mut framed = [0; INLINE_BYTES];
+        let Some(body) = framed.get_mut(2..2 + bytes.len()) else {
+            return Self::long_part(source, bytes);
+        };
+        body.copy_from_slice(bytes);
+        [framed[0], framed[1]] = [source as u8, bytes.len() as u8];
+        Self(SmallVec::from_buf_and_len(framed, 2 + bytes.len()))
+    }
+
+    fn long_part(source: Source, bytes: &[u8]) -> Self {
+        let mut key = Self(SmallVec::with_capacity(bytes.len() + 10));
         key.push(source, bytes);
         key
     }
@@ -110,7 +121,6 @@ impl Key {
         key
     }
 
-    #[inline]
     fn push(&mut self, source: Source, bytes: &[u8]) {
         match u8::try_from(bytes.len()) {
             Ok(length) if length < u8::MAX => self.0.extend_from_slice(&[source as u8, length]),
@@ -160,7 +170,7 @@ macro_rules! key_from {
 
 key_from!(&Key => |key| key.clone());
 key_from!(&str, String, &String => |text| Self::part(Source::Text, text.as_bytes()));
-key_from!(&[u8], Vec<u8> => |bytes| Self::part(Source::Text, &bytes[..]));
+key_from!(&[u8], Vec<u8> => |bytes| Self::part(Source::Text, bytes.as_ref()));
 key_from!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize => |number| {
     Self::part(Source::Integer, itoa::Buffer::new().format(number).as_bytes())
 });

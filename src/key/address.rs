@@ -49,7 +49,9 @@ pub fn client_network(proxies: Proxies, ipv6_prefix: u8) -> Extractor {
 
 fn is_private(address: IpAddr) -> bool {
     match address.to_canonical() {
-        IpAddr::V4(address) => address.is_private() || address.is_loopback() || address.is_link_local(),
+        IpAddr::V4(address) => {
+            address.is_private() || address.is_loopback() || address.is_link_local()
+        }
         IpAddr::V6(address) => address.is_unique_local() || address.is_loopback(),
     }
 }

@@ -58,7 +58,8 @@ pub fn header(name: impl AsRef<str>) -> Extractor {
 pub fn bearer_token() -> Extractor {
     from_fn(|request| {
         let (scheme, token) = sole_header(request, &AUTHORIZATION)?.split_at_checked(6)?;
-        let is_bearer = scheme.eq_ignore_ascii_case(b"bearer") && token.first()?.is_ascii_whitespace();
+        let is_bearer =
+            scheme.eq_ignore_ascii_case(b"bearer") && token.first()?.is_ascii_whitespace();
         is_bearer.then(|| Key::bearer_token(token.trim_ascii()))
     })
 }

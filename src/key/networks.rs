@@ -43,10 +43,13 @@ impl Networks {
 
 fn parse(cidr: &str) -> Result<IpNet, Error> {
     let text = cidr.trim();
-    let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
-        let cidr = quoted(cidr);
-        Error::invalid(format!("invalid CIDR {cidr}: write one like 10.0.0.0/8 or 2001:db8::/32"))
-    })?;
+    let network =
+        text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
+            let cidr = quoted(cidr);
+            Error::invalid(format!(
+                "invalid CIDR {cidr}: write one like 10.0.0.0/8 or 2001:db8::/32"
+            ))
+        })?;
     // Addresses are compared in canonical form, which an IPv4-mapped range would never match.
     Ok(match (network.addr(), network.addr().to_canonical()) {
         (IpAddr::V6(_), ipv4 @ IpAddr::V4(_)) if network.prefix_len() >= 96 => {

@@ -66,7 +66,9 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let (body, watch) = match self.project().kind.project() {
             Projected::Refusal { unsent } if unsent.is_empty() => return Poll::Ready(None),
-            Projected::Refusal { unsent } => return Poll::Ready(Some(Ok(Frame::data(mem::take(unsent))))),
+            Projected::Refusal { unsent } => {
+                return Poll::Ready(Some(Ok(Frame::data(mem::take(unsent)))));
+            }
             Projected::Inner { body, watch: None } => return body.poll_frame(cx),
             Projected::Inner { body, watch: Some(watch) } => (body, watch),
         };

@@ -41,7 +41,13 @@ pin_project! {
 }
 
 impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
-    pub(super) fn deciding(gate: Arc<Gate>, mut plan: Plan, mut head: Parts, body: B, ready: S) -> Self {
+    pub(super) fn deciding(
+        gate: Arc<Gate>,
+        mut plan: Plan,
+        mut head: Parts,
+        body: B,
+        ready: S,
+    ) -> Self {
         let verdict = Box::pin(async move {
             let at = gate.limiter.decide(&mut plan.outcomes).await;
             match gate.conclude(&mut plan, at, &mut head) {
@@ -73,7 +79,8 @@ where
         let mut state = self.project().state;
         loop {
             let next = match state.as_mut().project() {
-                Projected::Deciding { verdict, waiting } => match ready!(verdict.as_mut().poll(cx)) {
+                Projected::Deciding { verdict, waiting } => match ready!(verdict.as_mut().poll(cx))
+                {
                     Ok((head, epilogue)) => {
                         let (mut service, body) = *waiting.take().expect("a state is left once");
                         let response = service.call(Request::from_parts(head, body));
@@ -88,7 +95,9 @@ where
                         return Poll::Ready(Ok(response.map(ResponseBody::passing)));
                     };
                     let Some(status) = ResponseStatus::of(&response) else {
-                        return Poll::Ready(Ok(response.map(|body| ResponseBody::watching(body, tally))));
+                        return Poll::Ready(Ok(
+                            response.map(|body| ResponseBody::watching(body, tally))
+                        ));
                     };
                     tally.settle(status);
                     State::Settling { tally, response: Some(Box::new(response)) }

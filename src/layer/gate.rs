@@ -1,16 +1,16 @@
 //! What a layer's services share, and the steps before and after the limiter decides.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{Response, request::Parts};
 use smallvec::SmallVec;
 
+use super::Rule;
 use super::rule::Predicate;
 use super::tally::{Counted, Tally};
-use super::Rule;
 use crate::clock::Micros;
 use crate::decision::{self, Decision, Denial, Outcome};
 use crate::key::NoPeer;
@@ -65,22 +65,27 @@ impl Gate {
             return Ok(());
         }
         for rule in self.rules.load().iter() {
-            let Some(charge) = rule.charge(request)? else { continue };
+            let Some(outcome) = rule.outcome(request)? else { continue };
             let index = plan.outcomes.len();
+            plan.outcomes.push(outcome);
             if rule.count.needs_status() {
                 plan.counted.push(Counted { index, count: rule.count.clone() });
             }
             if rule.has_receipt {
                 plan.offered.push(index);
             }
-            plan.outcomes.push(Outcome::pending(charge));
         }
         Ok(())
     }
 
     /// Acts on a plan that the limiter has decided.
     #[inline]
-    pub(super) fn conclude(&self, plan: &mut Plan, at: Micros, request: &mut Parts) -> Result<Epilogue, Refusal> {
+    pub(super) fn conclude(
+        &self,
+        plan: &mut Plan,
+        at: Micros,
+        request: &mut Parts,
+    ) -> Result<Epilogue, Refusal> {
         self.limiter.observe(&plan.outcomes, at);
         if !decision::admits(&plan.outcomes) {
             return Err(Refusal::Denied(Denial::new(plan.take_decision(at))));
@@ -91,10 +96,16 @@ impl Gate {
         Ok(Epilogue { headers, tally })
     }
 
-    fn issue_receipts(&self, plan: &mut Plan, at: Micros, request: &mut Parts) -> Option<Box<Tally>> {
+    fn issue_receipts(
+        &self,
+        plan: &mut Plan,
+        at: Micros,
+        request: &mut Parts,
+    ) -> Option<Box<Tally>> {
         let decision = plan.take_decision(at);
         let Plan { counted, offered, .. } = plan;
-        let is_wanted = |index| offered.contains(&index) || counted.iter().any(|c| c.index == index);
+        let is_wanted =
+            |index| offered.contains(&index) || counted.iter().any(|c| c.index == index);
         let outer = request.extensions.get::<Admission>().cloned();
         let admission = Admission::new(&self.limiter, decision, is_wanted, outer);
         if !offered.is_empty() {
@@ -113,7 +124,7 @@ impl Gate {
 }
 
 impl Plan {
-    fn take_decision(&mut self, at: Micros) -> Decision {
+    pub(super) fn take_decision(&mut self, at: Micros) -> Decision {
         Decision { outcomes: self.outcomes.drain(..).collect(), at }
     }
 }

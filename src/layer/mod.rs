@@ -28,7 +28,6 @@ use crate::clock::{MILLISECOND, SECOND};
 use crate::decision::Decision;
 use crate::error::Error;
 use crate::key;
-use crate::limit::Charge;
 use crate::limiter::Limiter;
 use crate::quota::Quota;
 
@@ -103,7 +102,7 @@ impl RateLimitLayer {
     ///
     /// If the head lacks a peer address or a key that a rule requires.
     pub async fn explain(&self, request: &Parts) -> Result<Decision, Error> {
-        Ok(self.limiter().peek_all(self.charges(request)?).await)
+        Ok(self.limiter().peek_at(self.undecided(request)?).await)
     }
 
     /// [Resets](Limiter::reset) every counter that a request with this head would be charged to,
@@ -114,16 +113,16 @@ impl RateLimitLayer {
     /// As [`explain`](Self::explain), or if the backend fails.
     pub async fn reset(&self, request: &Parts) -> Result<(), Error> {
         let mut result = Ok(());
-        for Charge { limit, key, .. } in self.charges(request)? {
-            result = result.and(self.limiter().reset(&limit, key).await);
+        for outcome in self.undecided(request)?.outcomes() {
+            result = result.and(self.limiter().reset_counter(outcome).await);
         }
         result
     }
 
-    fn charges(&self, request: &Parts) -> Result<Vec<Charge>, Error> {
+    fn undecided(&self, request: &Parts) -> Result<Decision, Error> {
         let mut plan = Plan::default();
         self.0.plan(request, &mut plan).map_err(|refusal| Error::invalid(refusal.message()))?;
-        Ok(plan.outcomes.into_iter().map(|outcome| outcome.charge).collect())
+        Ok(plan.take_decision(0))
     }
 }
 

@@ -6,10 +6,11 @@ use std::{fmt, sync::Arc, time::Duration};
 use http::request::Parts;
 
 use super::{Allowance, Count};
+use crate::decision::Outcome;
 use crate::error::{Error, quoted};
 use crate::identity::{Key, Source};
 use crate::key::{Extractor, NoPeer};
-use crate::limit::{Charge, Limit, MAX_LIMITS, OnFailure};
+use crate::limit::{Limit, MAX_LIMITS, OnFailure};
 use crate::quota::Quota;
 use crate::response::Refusal;
 
@@ -157,8 +158,8 @@ impl Rule {
     }
 
     /// `None` if the rule does not apply.
-    #[inline]
-    pub(super) fn charge(&self, request: &Parts) -> Result<Option<Charge>, Refusal> {
+    #[inline(always)]
+    pub(super) fn outcome(&self, request: &Parts) -> Result<Option<Outcome>, Refusal> {
         let Ok(limit) = &self.limit else { return Ok(None) };
         if !self.conditions.iter().all(|applies| applies(request)) {
             return Ok(None);
@@ -172,16 +173,17 @@ impl Rule {
             (Err(NoPeer), _) if !limit.shadow => return Err(Refusal::NoPeer),
             _ => return Ok(None),
         };
-        if self.exempt_keys.contains(&key) {
+        if !self.exempt_keys.is_empty() && self.exempt_keys.contains(&key) {
             return Ok(None);
         }
-        let limit = match self.quota.as_ref().map_or(Allowance::Default, |hook| hook(request, &key)) {
-            Allowance::Default => limit.clone(),
-            Allowance::Quota(quota) => limit.clone().with_quota(quota),
+        let limit = match self.quota.as_ref().map_or(Allowance::Default, |hook| hook(request, &key))
+        {
+            Allowance::Default => limit,
+            Allowance::Quota(quota) => &limit.clone().with_quota(quota),
             Allowance::Unlimited => return Ok(None),
         };
         let cost = self.cost.as_ref().map_or(1, |hook| hook(request));
-        Ok(Some(Charge { limit, key, cost, afterwards: self.count.afterwards }))
+        Ok(Some(Outcome::pending(limit, key, cost, self.count.afterwards)))
     }
 }
 

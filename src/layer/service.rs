@@ -56,12 +56,20 @@ where
             Ok(()) => match self.gate.limiter.decide_at_once(&mut plan.outcomes) {
                 Some(at) => self.gate.conclude(&mut plan, at, &mut head),
                 None => {
-                    return ResponseFuture::deciding(self.gate.clone(), plan, head, body, self.take_ready());
+                    return ResponseFuture::deciding(
+                        self.gate.clone(),
+                        plan,
+                        head,
+                        body,
+                        self.take_ready(),
+                    );
                 }
             },
         };
         match verdict {
-            Ok(epilogue) => ResponseFuture::calling(self.inner.call(Request::from_parts(head, body)), epilogue),
+            Ok(epilogue) => {
+                ResponseFuture::calling(self.inner.call(Request::from_parts(head, body)), epilogue)
+            }
             Err(refusal) => {
                 drop(self.take_ready());
                 ResponseFuture::refused(self.gate.refuse(&refusal, &head))

@@ -2,7 +2,7 @@
 
 use super::Limit;
 use crate::clock::Micros;
-use crate::identity::{Fingerprint, Key};
+use crate::identity::Key;
 use crate::quota::Quota;
 
 /// A cost to put on one key's counter of one limit.
@@ -46,18 +46,6 @@ impl Charge {
     pub fn afterwards(mut self) -> Self {
         self.afterwards = true;
         self
-    }
-
-    #[inline]
-    pub(crate) fn counter(&self) -> Fingerprint {
-        self.limit.fingerprint.and(self.key.framed())
-    }
-
-    #[inline]
-    pub(crate) fn demand(&self) -> Demand {
-        let (need, take) = if self.afterwards { (self.cost.min(1), 0) } else { (self.cost, self.cost) };
-        let Limit { quota, lockout, shadow, .. } = self.limit;
-        Demand { quota, need, take, lockout, shadow, is_peek: false }
     }
 }
 

@@ -28,7 +28,8 @@ impl Admission {
         wants_receipt: impl Fn(usize) -> bool,
         outer: Option<Self>,
     ) -> Self {
-        let issue = |(index, outcome)| wants_receipt(index).then(|| Receipt::new(limiter, outcome))?;
+        let issue =
+            |(index, outcome)| wants_receipt(index).then(|| Receipt::new(limiter, outcome))?;
         let receipts = Mutex::new(decision.outcomes.iter().enumerate().map(issue).collect());
         Self(Arc::new(Shared { decision, receipts, outer }))
     }

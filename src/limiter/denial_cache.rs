@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use quick_cache::sync::Cache;
-use smallvec::SmallVec;
 
 use crate::clock::{Clock, Micros};
 use crate::decision::{self, Outcome, Reading, Verdict};
@@ -41,7 +40,6 @@ struct Remembered {
 pub(super) struct Miss {
     /// `None` if the cache is not for this request.
     request: Option<Fingerprint>,
-    counters: SmallVec<[Fingerprint; 4]>,
     asked_at: Micros,
     writes: u32,
 }
@@ -54,18 +52,19 @@ impl DenialCache {
 
     /// Fills in the outcomes and returns the time, if the same request was denied a moment ago.
     pub(super) fn recall(&self, outcomes: &mut [Outcome], now: Micros) -> Result<Micros, Miss> {
-        let counters: SmallVec<_> = outcomes.iter().map(|one| one.charge.counter()).collect();
-        let writes = self.writes_to(&counters);
+        let stripe = |outcome: &Outcome| self.stripe(outcome.counter).load(SeqCst);
+        let writes = outcomes.iter().map(stripe).fold(0, u32::wrapping_add);
         // A peek is asked in order to learn the present state.
         let is_peek = outcomes.iter().any(|outcome| outcome.demand.is_peek);
-        let request = (self.at_most > 0 && !is_peek).then(|| fingerprint(outcomes, &counters));
+        let request = (self.at_most > 0 && !is_peek).then(|| fingerprint(outcomes));
         let is_usable = |denial: &Arc<Remembered>| {
             denial.writes == writes
                 && (denial.received_at..denial.valid_until).contains(&now)
                 && (now < denial.refresh_from || denial.is_being_refreshed.swap(true, SeqCst))
         };
-        let Some(denial) = request.and_then(|request| self.denials.get(&request)).filter(is_usable) else {
-            return Err(Miss { request, counters, asked_at: now, writes });
+        let Some(denial) = request.and_then(|request| self.denials.get(&request)).filter(is_usable)
+        else {
+            return Err(Miss { request, asked_at: now, writes });
         };
         let elapsed = now - denial.received_at;
         for (outcome, reading) in outcomes.iter_mut().zip(&denial.readings) {
@@ -75,9 +74,15 @@ impl DenialCache {
     }
 
     /// Notes what the request wrote, and remembers it if the backend denied it.
-    pub(super) fn learn(&self, miss: Miss, outcomes: &[Outcome], decided_at: Micros, clock: &Clock) {
+    pub(super) fn learn(
+        &self,
+        miss: Miss,
+        outcomes: &[Outcome],
+        decided_at: Micros,
+        clock: &Clock,
+    ) {
         let admitted = decision::admits(outcomes);
-        for (Outcome { demand, reading, .. }, &counter) in outcomes.iter().zip(&miss.counters) {
+        for &Outcome { demand, reading, counter, .. } in outcomes {
             let began_lockout = demand.lockout > 0 && reading.locked_for == demand.lockout;
             if (admitted && demand.take > 0) || began_lockout {
                 self.forget(counter);
@@ -108,10 +113,6 @@ impl DenialCache {
         self.stripe(counter).fetch_add(1, SeqCst);
     }
 
-    fn writes_to(&self, counters: &[Fingerprint]) -> u32 {
-        counters.iter().fold(0, |sum, &one| sum.wrapping_add(self.stripe(one).load(SeqCst)))
-    }
-
     fn stripe(&self, counter: Fingerprint) -> &AtomicU32 {
         &self.writes[counter.0[0] as usize % STRIPES]
     }
@@ -126,9 +127,9 @@ fn unchanged_for(Outcome { reading, .. }: &Outcome) -> Micros {
     }
 }
 
-fn fingerprint(outcomes: &[Outcome], counters: &[Fingerprint]) -> Fingerprint {
-    outcomes.iter().zip(counters).fold(Fingerprint::default(), |so_far, (outcome, counter)| {
-        let (demand, [high, low]) = (&outcome.demand, counter.0);
+fn fingerprint(outcomes: &[Outcome]) -> Fingerprint {
+    outcomes.iter().fold(Fingerprint::default(), |so_far, outcome| {
+        let (demand, [high, low]) = (&outcome.demand, outcome.counter.0);
         let (limit, capacity, shadow) = (demand.quota.limit, demand.quota.capacity, demand.shadow);
         let fields = [high, low, limit, capacity, demand.need, demand.lockout, shadow.into()];
         so_far.and(fields.map(u64::to_le_bytes).as_flattened())

@@ -32,7 +32,7 @@ impl Errand<'_> {
 
     async fn ask(&self, outcomes: &[Outcome]) -> Result<Answer, Failure> {
         let pending = self.store.submit(Operation::Decide(outcomes), self.deadline);
-        let answer = wait(self.store, pending, &outcomes[0].charge.key, self.deadline);
+        let answer = wait(self.store, pending, &outcomes[0].key, self.deadline);
         self.limiter.0.observer.time_backend(answer).await
     }
 
@@ -42,7 +42,9 @@ impl Errand<'_> {
                 outcomes.iter_mut().zip(readings).for_each(|(one, reading)| one.reading = reading);
                 now
             }
-            Err(failure) => fallback::decide(outcomes, &failure, self.on_failure, &self.limiter.0.memory),
+            Err(failure) => {
+                fallback::decide(outcomes, &failure, self.on_failure, &self.limiter.0.memory)
+            }
         }
     }
 
@@ -50,7 +52,7 @@ impl Errand<'_> {
     /// are still judged, though not charged, so that the wait is the longest of all.
     async fn decide_in_groups(&self, outcomes: &mut [Outcome]) -> Micros {
         let (mut now, mut admitted, mut charged) = (0, true, Group::new());
-        let mut groups = grouped(outcomes, 0..outcomes.len(), |outcome| &outcome.charge.key);
+        let mut groups = grouped(outcomes, 0..outcomes.len(), |outcome| &outcome.key);
         while let Some(indices) = groups.pop() {
             let mut group: Vec<_> = indices.iter().map(|&index| outcomes[index].clone()).collect();
             if !admitted {
@@ -58,7 +60,7 @@ impl Errand<'_> {
             }
             let answer = self.ask(&group).await;
             if matches!(answer, Err(Failure::Scattered)) {
-                let by_counter = grouped(outcomes, indices.clone(), |one| one.charge.limit.fingerprint);
+                let by_counter = grouped(outcomes, indices.clone(), |one| one.counter);
                 if by_counter.len() > 1 {
                     groups.extend(by_counter);
                     continue;
@@ -90,13 +92,15 @@ impl Errand<'_> {
                 Origin::Backend => refunds.push((index, self.store.submit(refund, send_by))),
                 Origin::Local => {
                     let (_, refunded) = self.limiter.0.memory.perform(refund);
-                    outcomes[index].reading = Reading { origin: Origin::Local, ..refunded[0].reading };
+                    outcomes[index].reading =
+                        Reading { origin: Origin::Local, ..refunded[0].reading };
                 }
                 Origin::Uncounted => {}
             }
         }
         for (index, pending) in refunds {
-            if let Ok(answer) = wait(self.store, pending, &outcomes[index].charge.key, self.deadline).await {
+            if let Ok(answer) = wait(self.store, pending, &outcomes[index].key, self.deadline).await
+            {
                 outcomes[index].reading = answer.readings[0];
             }
         }
@@ -127,7 +131,10 @@ fn grouped<'a, T: PartialEq>(
 ) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
     for index in indices {
-        match groups.iter_mut().find(|group| shared(&outcomes[group[0]]) == shared(&outcomes[index])) {
+        match groups
+            .iter_mut()
+            .find(|group| shared(&outcomes[group[0]]) == shared(&outcomes[index]))
+        {
             Some(group) => group.push(index),
             None => groups.push(vec![index]),
         }

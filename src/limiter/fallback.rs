@@ -15,7 +15,7 @@ pub(super) fn decide(
     let mut local = Vec::new();
     let mut is_rejected = false;
     for (index, outcome) in outcomes.iter_mut().enumerate() {
-        let own = outcome.charge.limit.on_failure.unwrap_or(default);
+        let own = outcome.on_failure.unwrap_or(default);
         let replicas = own.replicas.or(default.replicas).map_or(1, u32::from);
         let (need, quota) = (outcome.demand.need, outcome.demand.quota);
         let share = quota.divided_by(replicas);

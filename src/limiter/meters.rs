@@ -40,9 +40,9 @@ impl Meters {
                 _ if outcome.is_shadow() => "would_deny",
                 _ => "denied",
             };
-            self.increment(&outcome.charge.limit.name, Event::Decision(label));
+            self.increment(&outcome.name, Event::Decision(label));
             if outcome.is_fallback() {
-                self.increment(&outcome.charge.limit.name, Event::Fallback);
+                self.increment(&outcome.name, Event::Fallback);
             }
         }
     }
@@ -64,10 +64,14 @@ impl Meters {
     }
 
     /// Failures are left out: behind an open breaker they take no time, and would hide the trend.
-    pub(super) async fn time<T, E>(&self, call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    pub(super) async fn time<T, E>(
+        &self,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
         let started = Instant::now();
         let answer = call.await?;
-        let seconds = self.backend_seconds.get_or_init(|| histogram!("tower_quota_backend_seconds"));
+        let seconds =
+            self.backend_seconds.get_or_init(|| histogram!("tower_quota_backend_seconds"));
         seconds.record(started.elapsed());
         Ok(answer)
     }

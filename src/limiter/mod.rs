@@ -74,7 +74,10 @@ impl Limiter {
 
     /// Charges one unit to `key`, if it fits.
     pub async fn check(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
-        self.check_all([Charge::new(limit, key)]).await
+        let mut outcomes = [Outcome::pending(limit, key.into(), 1, false)];
+        let at = self.decide(&mut outcomes).await;
+        self.observe(&outcomes, at);
+        Decision { outcomes: outcomes.into(), at }
     }
 
     /// Makes all of the charges, or none.
@@ -103,12 +106,15 @@ impl Limiter {
     #[inline]
     pub fn check_sync(&self, limit: &Limit, key: impl Into<Key>) -> Result<Decision, Error> {
         let memory = self.memory_backend().ok_or_else(needs_memory)?;
-        let charge = Charge::new(limit, key);
-        let demand = charge.demand();
-        let (at, reading) = memory.decide_one(charge.counter(), &demand);
-        let outcomes = [Outcome { charge, demand, reading }];
-        self.observe(&outcomes, at);
-        Ok(Decision { outcomes: outcomes.into(), at })
+        let (key, demand) = (key.into(), limit.demand(1, false));
+        let counter = limit.counter(&key);
+        let (at, reading) = memory.decide_one(counter, &demand);
+        // The outcome is large, so it is made once, where it is returned, unless somebody watches.
+        let outcomes = |key| [Outcome::new(limit, key, counter, 1, demand, reading)];
+        if self.0.observer.is_interested(reading.verdict) {
+            self.observe(&outcomes(key.clone()), at);
+        }
+        Ok(Decision { outcomes: outcomes(key).into(), at })
     }
 
     /// [`check_all`](Self::check_all) for code that is not async.
@@ -116,7 +122,10 @@ impl Limiter {
     /// # Errors
     ///
     /// Unless the backend is a [`MemoryBackend`](crate::MemoryBackend).
-    pub fn check_all_sync(&self, charges: impl IntoIterator<Item = Charge>) -> Result<Decision, Error> {
+    pub fn check_all_sync(
+        &self,
+        charges: impl IntoIterator<Item = Charge>,
+    ) -> Result<Decision, Error> {
         let mut decision = pending(charges);
         decision.at = self.decide_at_once(&mut decision.outcomes).ok_or_else(needs_memory)?;
         self.observe(&decision.outcomes, decision.at);
@@ -128,7 +137,10 @@ impl Limiter {
     /// # Errors
     ///
     /// If the request is denied.
-    pub async fn reserve(&self, charges: impl IntoIterator<Item = Charge>) -> Result<Admission, Denial> {
+    pub async fn reserve(
+        &self,
+        charges: impl IntoIterator<Item = Charge>,
+    ) -> Result<Admission, Denial> {
         let decision = self.check_all(charges).await.into_result()?;
         Ok(Admission::new(self, decision, |_| true, None))
     }
@@ -140,7 +152,10 @@ impl Limiter {
 
     /// What [`check_all`](Self::check_all) would decide, without charging or starting a lockout.
     pub async fn peek_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
-        let mut decision = pending(charges);
+        self.peek_at(pending(charges)).await
+    }
+
+    pub(crate) async fn peek_at(&self, mut decision: Decision) -> Decision {
         decision.outcomes.iter_mut().for_each(|outcome| outcome.demand = outcome.demand.peek());
         decision.at = self.decide(&mut decision.outcomes).await;
         decision
@@ -149,7 +164,7 @@ impl Limiter {
     /// Charges `cost` for work that is already done, even past the limit. A bucket carries the debt
     /// until it is repaid, and a window forgets it with the window.
     pub async fn charge(&self, limit: &Limit, key: impl Into<Key>, cost: u64) -> Outcome {
-        let mut outcomes = [Outcome::pending(Charge::new(limit, key).cost(cost))];
+        let mut outcomes = [Outcome::pending(limit, key.into(), cost, false)];
         outcomes[0].demand = outcomes[0].demand.unconditional(cost);
         self.decide(&mut outcomes).await;
         let [outcome] = outcomes;
@@ -162,10 +177,13 @@ impl Limiter {
     ///
     /// If the backend fails. This process's fallback counter is reset all the same.
     pub async fn reset(&self, limit: &Limit, key: impl Into<Key>) -> Result<(), Error> {
-        let outcome = Outcome::pending(Charge::new(limit, key));
-        self.0.memory.perform(Operation::Reset(&outcome));
+        self.reset_counter(&Outcome::pending(limit, key.into(), 1, false)).await
+    }
+
+    pub(crate) async fn reset_counter(&self, outcome: &Outcome) -> Result<(), Error> {
+        self.0.memory.perform(Operation::Reset(outcome));
         match &self.0.remote {
-            Some(remote) => remote.write(Operation::Reset(&outcome)).await.map(drop),
+            Some(remote) => remote.write(Operation::Reset(outcome)).await.map(drop),
             None => Ok(()),
         }
     }
@@ -205,7 +223,8 @@ impl Limiter {
 
 /// A decision whose outcomes are yet to be filled in.
 fn pending(charges: impl IntoIterator<Item = Charge>) -> Decision {
-    let mut outcomes: SmallVec<_> = charges.into_iter().map(Outcome::pending).collect();
+    let outcome = |it: Charge| Outcome::pending(&it.limit, it.key, it.cost, it.afterwards);
+    let mut outcomes: SmallVec<_> = charges.into_iter().map(outcome).collect();
     if (2..=MAX_LIMITS).contains(&outcomes.len()) {
         pool_repeated_counters(&mut outcomes);
     }
@@ -214,8 +233,9 @@ fn pending(charges: impl IntoIterator<Item = Charge>) -> Decision {
 
 /// Charges to one counter must fit together, and not only one by one.
 fn pool_repeated_counters(outcomes: &mut [Outcome]) {
-    let group = |outcome: &Outcome| (outcome.charge.counter(), outcome.demand.shadow);
-    let needs: SmallVec<[_; 4]> = outcomes.iter().map(|one| (group(one), one.demand.need)).collect();
+    let group = |outcome: &Outcome| (outcome.counter, outcome.demand.shadow);
+    let needs: SmallVec<[_; 4]> =
+        outcomes.iter().map(|one| (group(one), one.demand.need)).collect();
     for (outcome, (own_group, own_need)) in outcomes.iter_mut().zip(&needs) {
         if *own_need > 0 {
             let sharing = needs.iter().filter(|(group, _)| group == own_group);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::clock::Micros;
-use crate::decision::{Decision, Outcome};
+use crate::decision::{Decision, Outcome, Verdict};
 
 type Hook = Box<dyn Fn(&Decision) + Send + Sync>;
 
@@ -17,6 +17,11 @@ pub(super) struct Observer {
 impl Observer {
     pub(super) fn add_hook(&mut self, hook: Hook) {
         self.hooks.push(hook);
+    }
+
+    #[inline]
+    pub(super) fn is_interested(&self, verdict: Verdict) -> bool {
+        cfg!(feature = "metrics") || !self.hooks.is_empty() || verdict != Verdict::Fits
     }
 
     #[inline]
@@ -34,7 +39,10 @@ impl Observer {
         self.hooks.iter().for_each(|hook| hook(&decision));
     }
 
-    pub(super) async fn time_backend<T, E>(&self, call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    pub(super) async fn time_backend<T, E>(
+        &self,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
         #[cfg(feature = "metrics")]
         let call = self.meters.time(call);
         call.await

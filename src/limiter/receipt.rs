@@ -39,7 +39,8 @@ pub struct Receipt {
 impl Receipt {
     /// `None` if the outcome charged nothing and will not.
     pub(super) fn new(limiter: &Limiter, outcome: &Outcome) -> Option<Self> {
-        let issue = || Self { limiter: limiter.clone(), outcome: outcome.clone(), is_settled: false };
+        let issue =
+            || Self { limiter: limiter.clone(), outcome: outcome.clone(), is_settled: false };
         (outcome.cost() > 0 && !outcome.is_denied()).then(issue)
     }
 

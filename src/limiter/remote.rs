@@ -21,7 +21,11 @@ pub(super) struct Remote {
 }
 
 impl Remote {
-    pub(super) fn new(store: Arc<dyn RemoteStore>, on_failure: OnFailure, cache_for: Duration) -> Self {
+    pub(super) fn new(
+        store: Arc<dyn RemoteStore>,
+        on_failure: OnFailure,
+        cache_for: Duration,
+    ) -> Self {
         Self { store, on_failure, cache: Arc::new(DenialCache::new(clock::micros(cache_for))) }
     }
 
@@ -37,7 +41,9 @@ impl Remote {
             Err(miss) => miss,
         };
         let deadline = Instant::now() + self.store.patience();
-        let now = Errand { store: &*self.store, on_failure: self.on_failure, limiter, deadline }.decide(outcomes).await;
+        let now = Errand { store: &*self.store, on_failure: self.on_failure, limiter, deadline }
+            .decide(outcomes)
+            .await;
         self.cache.learn(miss, outcomes, now, clock);
         now
     }
@@ -49,8 +55,8 @@ impl Remote {
     ) -> impl Future<Output = Result<Answer, Error>> + Send + Sync + use<> {
         let deadline = Instant::now() + self.store.patience();
         let pending = self.store.submit(operation, deadline);
-        let charge = &operation.outcomes()[0].charge;
-        let (key, counter) = (charge.key.clone(), charge.counter());
+        let outcome = &operation.outcomes()[0];
+        let (key, counter) = (outcome.key.clone(), outcome.counter);
         let (store, cache) = (self.store.clone(), self.cache.clone());
         // Now for a caller who will not wait, and again later for a check that overtook the write.
         cache.forget(counter);
@@ -61,4 +67,3 @@ impl Remote {
         }
     }
 }
-

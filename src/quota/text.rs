@@ -125,7 +125,8 @@ fn number(text: &str, respell: impl Fn(&str) -> String) -> Result<u64, String> {
 }
 
 fn period(text: &str, limit: u64) -> Result<Duration, String> {
-    let names = |units: &[&str]| text.split(|c: char| !c.is_alphabetic()).any(|w| units.contains(&w));
+    let names =
+        |units: &[&str]| text.split(|c: char| !c.is_alphabetic()).any(|w| units.contains(&w));
     if names(&["month", "months", "mo", "mon"]) {
         return Err(format!("months differ in length; count days, as in {limit}/30d"));
     }

@@ -31,7 +31,8 @@ impl From<Denial> for tonic::Status {
     fn from(denial: Denial) -> Self {
         use http::{HeaderValue, header::CONTENT_TYPE};
 
-        let grpc = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(super::grpc::GRPC))]);
+        let grpc =
+            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(super::grpc::GRPC))]);
         let (mut head, _) = render(denial, &grpc).into_parts();
         head.headers.remove(CONTENT_TYPE);
         Self::from_header_map(&head.headers).unwrap_or_else(|| Self::resource_exhausted(""))

@@ -98,23 +98,31 @@ impl QuotaHeaders {
             [outcome.quota().capacity, outcome.remaining(), reset]
         });
         let listed = |outcome: &Outcome| Listed {
-            name: outcome.charge.limit.name.clone(),
+            name: outcome.name.clone(),
             quota: outcome.quota(),
             remaining: outcome.remaining(),
             reset_seconds: reset_seconds(outcome),
         };
         let has_lists = !matches!(style, HeaderStyle::XRateLimit | HeaderStyle::XRateLimitRelative);
-        Self { style, nearest, listed: if has_lists { shown().map(listed).collect() } else { Vec::new() } }
+        Self {
+            style,
+            nearest,
+            listed: if has_lists { shown().map(listed).collect() } else { Vec::new() },
+        }
     }
 
     #[inline]
     pub(crate) fn add_to(&self, headers: &mut HeaderMap) {
         let Some(nearest) = self.nearest else { return };
         match self.style {
-            HeaderStyle::XRateLimit | HeaderStyle::XRateLimitRelative => set(headers, X_NAMES, nearest),
+            HeaderStyle::XRateLimit | HeaderStyle::XRateLimitRelative => {
+                set(headers, X_NAMES, nearest)
+            }
             HeaderStyle::Draft6 => {
                 set(headers, DRAFT_6_NAMES, nearest);
-                self.append(headers, POLICY, |rule| format!("{}{}", rule.quota.limit, window(rule)));
+                self.append(headers, POLICY, |rule| {
+                    format!("{}{}", rule.quota.limit, window(rule))
+                });
             }
             HeaderStyle::Draft11 => self.append_named(headers, "r", "t"),
             HeaderStyle::Draft12 => self.append_named(headers, "a", "w"),
@@ -139,7 +147,8 @@ impl QuotaHeaders {
         let mut added: Vec<String> = Vec::new();
         for item in self.listed.iter().map(item) {
             let lines = headers.get_all(&name).into_iter().filter_map(|line| line.to_str().ok());
-            let mut others = lines.flat_map(|line| line.split(',')).chain(added.iter().map(String::as_str));
+            let mut others =
+                lines.flat_map(|line| line.split(',')).chain(added.iter().map(String::as_str));
             if !others.any(|other| subject(other).eq_ignore_ascii_case(subject(&item))) {
                 added.push(item);
             }

@@ -49,7 +49,8 @@ pub(crate) fn refuse(
     let mut response = match grpc::content_type(request_headers) {
         Some(content_type) => grpc::trailers_only(refusal, content_type),
         None => {
-            let mut response = denial.and_then(custom).unwrap_or_else(|| problem::response(refusal));
+            let mut response =
+                denial.and_then(custom).unwrap_or_else(|| problem::response(refusal));
             if let Some(wait) = denial.and_then(|denial| denial.decision().verdict().wait()) {
                 response.headers_mut().entry(RETRY_AFTER).or_insert(number(retry_seconds(wait)));
             }

@@ -21,7 +21,14 @@ async fn move_slot(cluster: &Cluster, slot: u16, [from, to]: [usize; 2], pause: 
             break;
         }
         let mut migrate = redis::cmd("MIGRATE");
-        migrate.arg("127.0.0.1").arg(target.port.number).arg("").arg(0).arg(5_000).arg("KEYS").arg(keys);
+        migrate
+            .arg("127.0.0.1")
+            .arg(target.port.number)
+            .arg("")
+            .arg(0)
+            .arg(5_000)
+            .arg("KEYS")
+            .arg(keys);
         migrate.exec(&mut source.connection().unwrap()).unwrap();
     }
     for node in [target, source, &cluster.nodes[3 - from - to]] {
@@ -76,7 +83,8 @@ async fn assert_healthy_shards_stay_on_redis(limiter: &Limiter, [dead, healthy]:
         tokio::time::sleep(std::time::Duration::from_millis(10)).await;
     }
     for is_admitted in [true, false] {
-        let decision = limiter.check_all([Charge::new(&wide, healthy), Charge::new(&narrow, dead)]).await;
+        let decision =
+            limiter.check_all([Charge::new(&wide, healthy), Charge::new(&narrow, dead)]).await;
         assert_eq!((decision.is_admitted(), decision.outcomes()[0].used()), (is_admitted, 251));
         assert_eq!([0, 1].map(|index| decision.outcomes()[index].is_fallback()), [false, true]);
     }
@@ -128,7 +136,8 @@ async fn a_refund_whose_reply_is_lost_is_not_repeated() {
     ));
     Cluster::of_one(&node);
     let relay = Relay::start(port, node.port.number).await;
-    let (limiter, limit) = (patient(RedisBackend::cluster([relay.port.url()])).await, limit("100/day fixed-window"));
+    let (limiter, limit) =
+        (patient(RedisBackend::cluster([relay.port.url()])).await, limit("100/day fixed-window"));
 
     let admission = limiter.reserve([Charge::new(&limit, 1).cost(50)]).await.unwrap();
     relay.cut_next_script_reply();

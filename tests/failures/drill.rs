@@ -46,7 +46,8 @@ impl Drill {
     pub(crate) fn start(redis: RedisBuilder, key: u32) -> Self {
         let backend = redis.deadline(DEADLINE).connect_lazy().unwrap();
         let limiter = Limiter::builder(backend).fallback_max_keys(FALLBACK_KEYS).build();
-        let (record, stop) = (Arc::<Mutex<Record>>::default(), tokio::sync::watch::Sender::new(false));
+        let (record, stop) =
+            (Arc::<Mutex<Record>>::default(), tokio::sync::watch::Sender::new(false));
         let mut clients = JoinSet::new();
         for _ in 0..CLIENTS {
             clients.spawn(client(limiter.clone(), key, record.clone(), stop.subscribe()));
@@ -85,8 +86,12 @@ impl Drill {
     /// Call it as soon as Redis can serve. Returns how many decisions fell back in all.
     pub(crate) async fn finish(self) -> usize {
         let repaired = Instant::now();
-        let is_back = async || !self.limiter.charge(&named("write", "9/s"), self.key, 1).await.is_fallback();
-        until("decisions are back on Redis", async || is_back().await && !self.limiter.health().is_degraded()).await;
+        let is_back =
+            async || !self.limiter.charge(&named("write", "9/s"), self.key, 1).await.is_fallback();
+        until("decisions are back on Redis", async || {
+            is_back().await && !self.limiter.health().is_degraded()
+        })
+        .await;
         assert!(repaired.elapsed() < Duration::from_secs(3), "back after {:?}", repaired.elapsed());
         self.pass(|record| record.on_redis, 60).await;
         self.stop.send_replace(true);
@@ -109,7 +114,12 @@ impl Drill {
     }
 }
 
-async fn client(limiter: Limiter, key: u32, record: Arc<Mutex<Record>>, stop: tokio::sync::watch::Receiver<bool>) {
+async fn client(
+    limiter: Limiter,
+    key: u32,
+    record: Arc<Mutex<Record>>,
+    stop: tokio::sync::watch::Receiver<bool>,
+) {
     let hot = named("hot", &format!("{HOT_QUOTA}/day sliding-log"));
     while !*stop.borrow() {
         let one_off = named(&format!("one-off-{}", fastrand::u64(..)), "9/60s");

@@ -6,7 +6,9 @@ use crate::support::{PATIENCE, Server, limit, until};
 
 #[tokio::test]
 async fn a_full_queue_is_limited_or_rejected_never_allowed_and_opens_no_breaker() {
-    for (policy, admitted) in [(OnFailure::allow(), 10), (OnFailure::local(), 10), (OnFailure::reject(), 5)] {
+    for (policy, admitted) in
+        [(OnFailure::allow(), 10), (OnFailure::local(), 10), (OnFailure::reject(), 5)]
+    {
         let (server, limit) = (Server::start(), limit("5/day"));
         let backend = server.backend().queue_length(8).deadline(PATIENCE).connect().await.unwrap();
         let limiter = Limiter::builder(backend).on_failure(policy).build();

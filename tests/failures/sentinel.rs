@@ -16,7 +16,9 @@ impl Deployment {
         let primary = Server::with(USER);
         let address = format!("127.0.0.1 {}", primary.port.number);
         let replica = Server::with(&format!("{USER}\nreplicaof {address}"));
-        block_until("the replica is in step", || replica.info_has("INFO replication", "master_link_status:up"));
+        block_until("the replica is in step", || {
+            replica.info_has("INFO replication", "master_link_status:up")
+        });
         let sentinel = Server::with(&format!(
             "sentinel monitor main {address} 1\nsentinel down-after-milliseconds main 1500\n\
              user watcher on >sentinel-secret +@all"
@@ -33,7 +35,10 @@ impl Deployment {
     fn backend(&self, down: &Port) -> RedisBuilder {
         let url = |port| format!("redis://watcher:sentinel-secret@127.0.0.1:{port}");
         let sentinels = [url(down.number), url(self.sentinel.port.number)];
-        RedisBackend::sentinel(sentinels, "main").username("app").password("data-secret").database(2)
+        RedisBackend::sentinel(sentinels, "main")
+            .username("app")
+            .password("data-secret")
+            .database(2)
     }
 
     fn wait_for_promotion(&self) {
@@ -70,7 +75,9 @@ async fn a_planned_failover_is_followed_with_no_error_to_prompt_it() {
 async fn the_playground_finds_the_primary_and_an_unknown_name_fails_at_start_up() {
     let deployment = Deployment::start();
     let url = deployment.sentinel.url();
-    let playground = Example::playground(&format!("--redis-sentinel {url} --sentinel-master main --key global --quota 9/h"));
+    let playground = Example::playground(&format!(
+        "--redis-sentinel {url} --sentinel-master main --key global --quota 9/h"
+    ));
     assert_eq!(playground.get("/", &[]).await.status, 200);
     let direct = patient(deployment.primary.backend()).await;
     let limit = named("q0", "9/h");

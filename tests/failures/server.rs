@@ -86,7 +86,8 @@ async fn maxmemory_is_reached() {
 #[tokio::test]
 async fn a_log_does_not_grow_past_maxmemory() {
     let server = Server::start();
-    let (limiter, log) = (crate::support::patient(server.backend()).await, limit("9/1h sliding-log"));
+    let (limiter, log) =
+        (crate::support::patient(server.backend()).await, limit("9/1h sliding-log"));
     assert!(!limiter.check(&log, 1).await.is_fallback());
     server.run("CONFIG SET maxmemory 1");
     for key in [1, 2] {
@@ -99,7 +100,9 @@ async fn another_clients_script_is_busy() {
     let server = Server::with("lua-time-limit 10");
     let drill = Drill::running(server.backend(), 0).await;
     let mut hog = server.connection().unwrap();
-    let hog = std::thread::spawn(move || redis::cmd("EVAL").arg("while true do end").arg(0).exec(&mut hog));
+    let hog = std::thread::spawn(move || {
+        redis::cmd("EVAL").arg("while true do end").arg(0).exec(&mut hog)
+    });
     drill.endure(&["BUSY"]).await;
     server.run("SCRIPT KILL");
     assert!(hog.join().unwrap().is_err());
@@ -140,5 +143,8 @@ async fn each_change_of_state_is_logged_once_and_needs_no_traffic() {
     }
     server.restart();
     until("it recovers", async || !limiter.health().is_degraded()).await;
-    assert_eq!(["out of use", "back on Redis", "hunter2"].map(|text| logs.lines_with(text)), [1, 1, 0]);
+    assert_eq!(
+        ["out of use", "back on Redis", "hunter2"].map(|text| logs.lines_with(text)),
+        [1, 1, 0]
+    );
 }

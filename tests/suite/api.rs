@@ -41,7 +41,8 @@ fn every_type_is_nameable_and_crosses_threads() {
 #[tokio::test]
 async fn every_future_can_be_spawned() {
     let layer = RateLimitLayer::per_ip(Quota::per_hour(9));
-    let (limiter, limit) = (layer.limiter().clone(), Limit::new("limit", Quota::per_hour(9)).unwrap());
+    let (limiter, limit) =
+        (layer.limiter().clone(), Limit::new("limit", Quota::per_hour(9)).unwrap());
     let remaining = tokio::spawn(async move {
         let names = [String::from("ada")];
         let head = Request::new(()).into_parts().0;
@@ -50,8 +51,18 @@ async fn every_future_can_be_spawned() {
         limiter.reset(&limit, &names[0]).await.unwrap();
         limiter.charge(&limit, &names[0], 1).await;
         assert!(limiter.check(&limit, &names[0]).await.is_admitted());
-        assert!(limiter.check_all(names.iter().map(|name| Charge::new(&limit, name))).await.is_admitted());
-        assert!(limiter.peek_all(names.iter().map(|name| Charge::new(&limit, name))).await.is_admitted());
+        assert!(
+            limiter
+                .check_all(names.iter().map(|name| Charge::new(&limit, name)))
+                .await
+                .is_admitted()
+        );
+        assert!(
+            limiter
+                .peek_all(names.iter().map(|name| Charge::new(&limit, name)))
+                .await
+                .is_admitted()
+        );
         limiter.check_each(names.iter().map(|name| Charge::new(&limit, name))).await;
         limiter.reserve(names.iter().map(|name| Charge::new(&limit, name))).await.unwrap();
         limiter.peek(&limit, &names[0]).await.remaining()

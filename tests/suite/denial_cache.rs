@@ -16,7 +16,8 @@ impl Rig {
     /// With a quota that is spent, and a denial of it in the cache.
     async fn spent(cache_for: Duration) -> Self {
         let (server, clock, limit) = (Server::start(), ManualClock::new(), limit("1/60s"));
-        let backend = server.backend().clock(clock.clone()).deadline(PATIENCE).connect().await.unwrap();
+        let backend =
+            server.backend().clock(clock.clone()).deadline(PATIENCE).connect().await.unwrap();
         let limiter = Limiter::builder(backend).denial_cache(cache_for).build();
         let rig = Self { server, clock, limiter, limit };
         assert_eq!([rig.admits().await, rig.admits().await], [true, false]);

@@ -1,7 +1,9 @@
 //! The failure policies, on a backend that fails on demand. `tests/failures` breaks real servers.
 
 use tower_quota::test_util::FaultyBackend;
-use tower_quota::{Charge, Limit, Limiter, ManualClock, MemoryBackend, OnFailure, RateLimitLayer, Rule, key};
+use tower_quota::{
+    Charge, Limit, Limiter, ManualClock, MemoryBackend, OnFailure, RateLimitLayer, Rule, key,
+};
 
 use crate::layer::{Tester, get};
 use crate::support::{limit, named, quota};
@@ -53,8 +55,10 @@ async fn a_limit_overrides_the_limiters_policy_and_inherits_its_replicas() {
 #[tokio::test]
 async fn one_rejecting_limit_rejects_the_request_and_charges_no_other() {
     let (limiter, _) = failing(OnFailure::local());
-    let (local, strict) = (named("local", "10/60s"), named("strict", "10/60s").on_failure(OnFailure::reject()));
-    let decision = limiter.check_all([Charge::new(&local, "ada"), Charge::new(&strict, "ada")]).await;
+    let (local, strict) =
+        (named("local", "10/60s"), named("strict", "10/60s").on_failure(OnFailure::reject()));
+    let decision =
+        limiter.check_all([Charge::new(&local, "ada"), Charge::new(&strict, "ada")]).await;
     assert!(decision.into_result().unwrap_err().is_unavailable());
     assert_eq!(admitted(&limiter, &local).await, 10);
 }
@@ -80,9 +84,16 @@ async fn a_receipt_settles_against_the_store_that_issued_it() {
 
 #[tokio::test]
 async fn rejecting_is_a_503_and_allowing_claims_no_numbers() {
-    for (policy, status, retry_after) in [(OnFailure::reject(), 503, "1"), (OnFailure::allow(), 200, "")] {
+    for (policy, status, retry_after) in
+        [(OnFailure::reject(), 503, "1"), (OnFailure::allow(), 200, "")]
+    {
         let rule = Rule::new("rule", quota("10/60s"), key::constant(1));
-        let reply = RateLimitLayer::builder(failing(policy).0).rule(rule).build().unwrap().send(get("/")).await;
+        let reply = RateLimitLayer::builder(failing(policy).0)
+            .rule(rule)
+            .build()
+            .unwrap()
+            .send(get("/"))
+            .await;
         assert_eq!((reply.status, &*reply.header("retry-after")), (status, retry_after));
         assert_eq!(reply.header("x-ratelimit-remaining"), "");
     }

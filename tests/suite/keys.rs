@@ -128,7 +128,9 @@ async fn axum_supplies_routes_parameters_and_mock_peers() {
             .route("/teams/{id}", routing::get("ok"))
             .layer(layer.rule(Rule::new("rule", quota("1/day"), key)).build().unwrap())
             .layer(MockConnectInfo(SocketAddr::from(([203, 0, 113, 7], 1))));
-        for (path, status) in ["/users/a", "/users/%61", "/users/b", "/teams/a"].into_iter().zip(statuses) {
+        for (path, status) in
+            ["/users/a", "/users/%61", "/users/b", "/teams/a"].into_iter().zip(statuses)
+        {
             assert_eq!(app.clone().oneshot(get(path)).await.unwrap().status(), status, "{path}");
         }
     }

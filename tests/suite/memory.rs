@@ -52,7 +52,10 @@ fn expired_keys_leave_as_any_traffic_passes() {
         assert!((0..2_000).all(|key| admits(&limiter, &limit, key)));
         clock.advance(seconds(120.0));
         let admitted = (0..100_000).filter(|_| admits(&limiter, &limit, 0)).count();
-        assert_eq!((admitted, limiter.health().keys_in_memory(), limiter.health().evictions()), (5, 1, 0));
+        assert_eq!(
+            (admitted, limiter.health().keys_in_memory(), limiter.health().evictions()),
+            (5, 1, 0)
+        );
     }
 }
 

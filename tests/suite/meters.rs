@@ -13,8 +13,10 @@ fn metrics_count_by_limit_and_outcome_and_never_by_key() {
     metrics::with_local_recorder(&recorder, || {
         let backend = FaultyBackend::new(MemoryBackend::new());
         let limiter = Limiter::builder(backend.clone()).fallback_max_keys(1).build();
-        let check = |charges: &[Charge]| drop(limiter.check_all(charges.to_vec()).now_or_never().unwrap());
-        let limits = [named("narrow", "1/day"), named("wide", "9/day"), named("trial", "0/day").shadow()];
+        let check =
+            |charges: &[Charge]| drop(limiter.check_all(charges.to_vec()).now_or_never().unwrap());
+        let limits =
+            [named("narrow", "1/day"), named("wide", "9/day"), named("trial", "0/day").shadow()];
         let charges = limits.each_ref().map(|limit| Charge::new(limit, "secret"));
         check(&charges);
         check(&charges);

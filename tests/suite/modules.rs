@@ -11,7 +11,8 @@ fn files(path: &Path) -> Vec<PathBuf> {
 fn modules_import_only_from_the_rows_above_them_in_the_architecture_page() {
     let page = include_str!("../../docs/architecture.md");
     let rows = page.lines().filter(|line| line.starts_with("| `"));
-    let names = |row: &'static str| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2).collect();
+    let names =
+        |row: &'static str| row.split('|').nth(1).unwrap().split('`').skip(1).step_by(2).collect();
     let rows: Vec<Vec<&str>> = rows.map(names).collect();
     assert!(rows.len() > 5);
 

@@ -30,7 +30,8 @@ fn draw() -> Result<String, std::fmt::Error> {
     }
     for (algorithm, y) in ALGORITHMS.into_iter().zip((60..).step_by(40)) {
         let clock = ManualClock::new();
-        let (start, limiter) = (clock.now(), Limiter::new(MemoryBackend::new().clock(clock.clone())));
+        let (start, limiter) =
+            (clock.now(), Limiter::new(MemoryBackend::new().clock(clock.clone())));
         let (mut admitted, mut denied) = (String::new(), String::new());
         for tenths in traffic() {
             clock.set(start + seconds(f64::from(tenths) / 10.0));
@@ -43,7 +44,12 @@ fn draw() -> Result<String, std::fmt::Error> {
         writeln!(svg, r#"<text x="10" y="{}">{algorithm}</text>"#, y + 4)?;
         writeln!(svg, r##"<path d="{admitted}" stroke="#0b62a4" stroke-width="4"/>"##)?;
         writeln!(svg, r##"<path d="{denied}" stroke="#d9822b" stroke-width="4"/>"##)?;
-        writeln!(svg, r#"<text x="778" y="{}">{} admitted</text>"#, y + 4, admitted.matches('M').count())?;
+        writeln!(
+            svg,
+            r#"<text x="778" y="{}">{} admitted</text>"#,
+            y + 4,
+            admitted.matches('M').count()
+        )?;
     }
     Ok(svg + "</svg>\n")
 }

@@ -17,7 +17,10 @@ fn head(peer: Option<&str>, name: &str, lines: &[impl AsRef<[u8]>]) -> Parts {
         let name: HeaderName = name.parse().unwrap();
         request.headers_mut().append(name, HeaderValue::from_bytes(line.as_ref()).unwrap());
     }
-    peer.into_iter().fold(request, |it, peer| it.with_peer(peer.parse::<IpAddr>().unwrap())).into_parts().0
+    peer.into_iter()
+        .fold(request, |it, peer| it.with_peer(peer.parse::<IpAddr>().unwrap()))
+        .into_parts()
+        .0
 }
 
 fn trusted(header: &str) -> Proxies {
@@ -27,7 +30,12 @@ fn trusted(header: &str) -> Proxies {
 #[track_caller]
 fn assert_client(proxies: Proxies, head: &Parts, expected: &str) {
     let expected = Key::from(expected.parse::<IpAddr>().unwrap());
-    assert_eq!(key::client_ip(proxies).extract(head).unwrap(), Some(expected), "{:?}", head.headers);
+    assert_eq!(
+        key::client_ip(proxies).extract(head).unwrap(),
+        Some(expected),
+        "{:?}",
+        head.headers
+    );
 }
 
 #[test]
@@ -108,18 +116,44 @@ fn reading_stops_at_its_stated_limits() {
 
 #[test]
 fn nothing_that_the_client_sends_changes_its_key() {
-    let pieces: [&[u8]; 12] =
-        [b",", b";", b"\"", b"\\", b"for=", b"[", b"]:", b" ", b"10.0.0.2", b"198.51.100.9", b"::1", b"\xff"];
+    let pieces: [&[u8]; 12] = [
+        b",",
+        b";",
+        b"\"",
+        b"\\",
+        b"for=",
+        b"[",
+        b"]:",
+        b" ",
+        b"10.0.0.2",
+        b"198.51.100.9",
+        b"::1",
+        b"\xff",
+    ];
     for seed in seeds(20_000) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let piece = |rng: &mut fastrand::Rng| match rng.u8(..4) {
-            0 => vec![rng.u8(b' '..) | u8::from(rng.bool()) << 7].into_iter().filter(|&b| b != 0x7f).collect(),
+            0 => vec![rng.u8(b' '..) | u8::from(rng.bool()) << 7]
+                .into_iter()
+                .filter(|&b| b != 0x7f)
+                .collect(),
             _ => pieces[rng.usize(..pieces.len())].to_vec(),
         };
         let junk: Vec<u8> = (0..rng.u8(..24)).flat_map(|_| piece(&mut rng)).collect();
-        for (name, appended) in [(XFF, ", 203.0.113.7"), ("forwarded", ", for=\"203.0.113.7\";by=x")] {
-            assert_client(trusted(name), &head(Some(PEER), name, &[[&junk, appended.as_bytes()].concat()]), CLIENT);
-            assert!(key::client_ip(trusted(name)).extract(&head(Some(PEER), name, &[&junk])).unwrap().is_some());
+        for (name, appended) in
+            [(XFF, ", 203.0.113.7"), ("forwarded", ", for=\"203.0.113.7\";by=x")]
+        {
+            assert_client(
+                trusted(name),
+                &head(Some(PEER), name, &[[&junk, appended.as_bytes()].concat()]),
+                CLIENT,
+            );
+            assert!(
+                key::client_ip(trusted(name))
+                    .extract(&head(Some(PEER), name, &[&junk]))
+                    .unwrap()
+                    .is_some()
+            );
         }
     }
 }
@@ -127,7 +161,9 @@ fn nothing_that_the_client_sends_changes_its_key() {
 #[test]
 fn a_proxy_that_nobody_trusted_is_warned_about_once() {
     let (logs, extractor) = (Logs::capture(), key::peer_ip());
-    for (peer, lines, warnings) in [(CLIENT, &[CLIENT][..], 0), (PEER, &[], 0), (PEER, &[CLIENT], 1), (PEER, &[CLIENT], 1)] {
+    for (peer, lines, warnings) in
+        [(CLIENT, &[CLIENT][..], 0), (PEER, &[], 0), (PEER, &[CLIENT], 1), (PEER, &[CLIENT], 1)]
+    {
         extractor.extract(&head(Some(peer), XFF, lines)).unwrap();
         assert_eq!(logs.lines_with("no proxy is trusted"), warnings);
     }
@@ -141,7 +177,10 @@ fn cidrs_are_read_as_typed_or_refused_by_name() {
     }
     for cidr in ["10.0.0.0/33", "10.0.0/8", "proxy.internal", ""] {
         let message = Proxies::cidrs([cidr]).unwrap_err().to_string();
-        assert!(message.contains(&format!("{cidr:?}")) && message.contains("10.0.0.0/8"), "{message}");
+        assert!(
+            message.contains(&format!("{cidr:?}")) && message.contains("10.0.0.0/8"),
+            "{message}"
+        );
     }
     assert!(Proxies::none().header("not a name").unwrap_err().is_invalid());
 }

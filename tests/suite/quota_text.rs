@@ -12,12 +12,21 @@ fn per(limit: u64, millis: u64) -> Quota {
 fn quotas_are_read_as_people_type_them() {
     let log = Quota::per_hour(100).with_algorithm(Algorithm::SlidingLog);
     for (expected, spellings) in [
-        (Quota::per_minute(100), &["100/minute", "100 per minute", " 100 / MIN\n", "100/M", "100/60 seconds"][..]),
-        (Quota::per_second(10), &["10/s", "10r/s", "10 req/sec", "10 Requests Per Second", "10\u{a0}/\u{a0}s"]),
+        (
+            Quota::per_minute(100),
+            &["100/minute", "100 per minute", " 100 / MIN\n", "100/M", "100/60 seconds"][..],
+        ),
+        (
+            Quota::per_second(10),
+            &["10/s", "10r/s", "10 req/sec", "10 Requests Per Second", "10\u{a0}/\u{a0}s"],
+        ),
         (per(5, 900_000), &["5/15m", "5 per 15 minutes", "5/0.25h", "5/15m token-bucket"]),
         (per(1_000, 500), &["1000/500ms", "1000/500 milliseconds", "1000/0.5s"]),
         (per(1, 5_400_000), &["1/1h30m", "1/1h 30m"]),
-        (per(1, 600_000).with_burst(5), &["1/10m burst 5", "1/10m, BURST=5", "1/10m burst 5 token bucket"]),
+        (
+            per(1, 600_000).with_burst(5),
+            &["1/10m burst 5", "1/10m, BURST=5", "1/10m burst 5 token bucket"],
+        ),
         (log, &["100/hour sliding-log", "100/hr Sliding Log", "100/h;sliding_log"]),
         (Quota::per_day(999_999_999_999_999), &["99999999999999999999999/day"]),
     ] {
@@ -68,7 +77,8 @@ fn every_quota_survives_text_and_serde() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let unit = [1, 1_000, 1_000_000, 60_000_000, 3_600_000_000][rng.usize(..5)];
         let mut number = || rng.u64(..) >> rng.u32(..64);
-        let period = Duration::from_micros((number() % 31_622_400_000_000 / unit * unit).max(1_000));
+        let period =
+            Duration::from_micros((number() % 31_622_400_000_000 / unit * unit).max(1_000));
         let original = Quota::new(number(), period).unwrap().with_burst(number());
         let original = original.with_algorithm(ALGORITHMS[rng.usize(..5)]);
         assert_eq!(quota(&original.to_string()), original);

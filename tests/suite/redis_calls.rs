@@ -5,7 +5,9 @@ use std::time::Duration;
 use futures_util::{FutureExt, future::join_all};
 use tower_quota::{Charge, Clock, Limiter, RedisBackend};
 
-use crate::support::{ALGORITHMS, PATIENCE, Port, Server, block_until, limit, named, patient, until};
+use crate::support::{
+    ALGORITHMS, PATIENCE, Port, Server, block_until, limit, named, patient, until,
+};
 
 /// The smallest ACL, as the operations page gives it.
 fn documented_acl() -> String {
@@ -70,7 +72,9 @@ async fn a_request_dropped_in_the_queue_is_not_sent_and_harms_no_other() {
 fn the_task_outlives_no_handle_and_starts_again_on_a_new_runtime() {
     let server = Server::start();
     let limiter = Limiter::new(server.backend().deadline(PATIENCE).connect_lazy().unwrap());
-    let runtime = || tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let runtime = || {
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
+    };
     let limit = limit("9/1h");
     let check = || limiter.check(&limit, 1);
     assert!(check().now_or_never().unwrap().is_fallback(), "there is no runtime yet");
@@ -101,7 +105,12 @@ async fn a_connection_closed_while_idle_costs_no_request() {
 #[tokio::test]
 async fn the_applications_pool_gives_a_connection_and_keeps_its_places() {
     let server = Server::start();
-    let pool = deadpool_redis::Config::from_url(server.url()).builder().unwrap().max_size(1).build().unwrap();
+    let pool = deadpool_redis::Config::from_url(server.url())
+        .builder()
+        .unwrap()
+        .max_size(1)
+        .build()
+        .unwrap();
     let _only_place = pool.get().await.unwrap();
     exercise_every_command(&patient(RedisBackend::deadpool(&pool)).await).await.unwrap();
 }
@@ -111,8 +120,13 @@ async fn databases_and_unix_sockets_are_honoured() {
     let server = Server::with("unixsocket redis.sock");
     let socket = format!("redis+unix://{}/redis.sock?db=3", server.directory().display());
     let by_number = RedisBackend::builder(format!(" {}/3\n", server.url()));
-    for (redis, remaining) in [(by_number, 8), (RedisBackend::builder(socket), 7), (server.backend().database(3), 6)] {
-        assert_eq!(patient(redis).await.check(&limit("9/1h"), 1).await.remaining(), Some(remaining));
+    for (redis, remaining) in
+        [(by_number, 8), (RedisBackend::builder(socket), 7), (server.backend().database(3), 6)]
+    {
+        assert_eq!(
+            patient(redis).await.check(&limit("9/1h"), 1).await.remaining(),
+            Some(remaining)
+        );
     }
     assert_eq!(server.keys(), [""; 0]);
 }
@@ -121,7 +135,9 @@ async fn databases_and_unix_sockets_are_honoured() {
 async fn the_documented_acl_is_enough_and_nothing_in_it_is_spare() {
     let (server, acl) = (Server::start(), documented_acl());
     let works = async |acl: &str| {
-        ["FLUSHALL", "SCRIPT FLUSH", "ACL DELUSER limiter", acl].iter().for_each(|it| server.run(it));
+        ["FLUSHALL", "SCRIPT FLUSH", "ACL DELUSER limiter", acl]
+            .iter()
+            .for_each(|it| server.run(it));
         let redis = server.backend().username("limiter").password("secret").deadline(PATIENCE);
         exercise_every_command(&Limiter::new(redis.connect().await?)).await
     };
@@ -150,10 +166,14 @@ async fn a_server_that_refuses_time_points_to_the_supplied_clock() {
 async fn connect_names_a_wrong_address_or_password_and_never_shows_the_password() {
     let (server, closed) = (Server::with("requirepass right"), Port::free());
     for port in [server.port.number, closed.number] {
-        let error = RedisBackend::connect(format!("redis://:hunter2@127.0.0.1:{port}")).await.unwrap_err();
+        let error =
+            RedisBackend::connect(format!("redis://:hunter2@127.0.0.1:{port}")).await.unwrap_err();
         let message = format!("{error} {error:?}");
         assert!(error.is_unavailable() && std::error::Error::source(&error).is_some());
-        assert!(message.contains(&format!("127.0.0.1:{port}")) && !message.contains("hunter2"), "{message}");
+        assert!(
+            message.contains(&format!("127.0.0.1:{port}")) && !message.contains("hunter2"),
+            "{message}"
+        );
     }
     let builder = server.backend().password("right");
     assert!(!format!("{builder:?}").contains("right"));
@@ -179,6 +199,9 @@ fn bad_settings_are_refused_by_name() {
     ] {
         let error = builder.connect_lazy().unwrap_err();
         let text = error.to_string();
-        assert!(error.is_invalid() && text.contains(message) && !text.contains("hunter2"), "{text}");
+        assert!(
+            error.is_invalid() && text.contains(message) && !text.contains("hunter2"),
+            "{text}"
+        );
     }
 }

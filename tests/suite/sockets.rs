@@ -39,19 +39,31 @@ pub(crate) async fn grpc_check(address: &str, service: &str, token: &str) -> ton
     let channel = Endpoint::new(format!("http://{address}")).unwrap().connect().await.unwrap();
     let mut request = tonic::Request::new(HealthCheckRequest { service: service.into() });
     request.metadata_mut().insert("authorization", token.parse().unwrap());
-    HealthClient::new(channel).check(request).await.map_or_else(|status| status.code(), |_| tonic::Code::Ok)
+    HealthClient::new(channel)
+        .check(request)
+        .await
+        .map_or_else(|status| status.code(), |_| tonic::Code::Ok)
 }
 
 #[tokio::test]
 async fn axum_shares_one_budget_among_routes_and_connections() {
     for layer in layers("axum", per_ip("5/day")).await {
-        let app = (0..30).fold(Router::new(), |app, n| app.route(&format!("/{n}"), get("ok"))).layer(layer);
+        let app = (0..30)
+            .fold(Router::new(), |app, n| app.route(&format!("/{n}"), get("ok")))
+            .layer(layer);
         let (listener, address) = listen().await;
-        tokio::spawn(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).into_future());
+        tokio::spawn(
+            axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>())
+                .into_future(),
+        );
 
-        let requests = stream::iter(0..1_500).map(async |n| status(&address, &format!("/{}", n % 30)).await);
+        let requests =
+            stream::iter(0..1_500).map(async |n| status(&address, &format!("/{}", n % 30)).await);
         let statuses: Vec<_> = requests.buffer_unordered(50).collect().await;
-        assert_eq!([200, 429].map(|code| statuses.iter().filter(|&&it| it == code).count()), [5, 1_495]);
+        assert_eq!(
+            [200, 429].map(|code| statuses.iter().filter(|&&it| it == code).count()),
+            [5, 1_495]
+        );
     }
 }
 
@@ -61,14 +73,19 @@ async fn plain_hyper_is_limited_by_the_address_that_it_inserts() {
         let (listener, address) = listen().await;
         tokio::spawn(async move {
             while let Ok((stream, peer)) = listener.accept().await {
-                let hello = async |_| Ok::<_, std::convert::Infallible>(http::Response::new(String::from("ok")));
+                let hello = async |_| {
+                    Ok::<_, std::convert::Infallible>(http::Response::new(String::from("ok")))
+                };
                 let service = ServiceBuilder::new().layer(&layer).service_fn(hello);
-                let service = service.map_request(move |mut request: Request<hyper::body::Incoming>| {
-                    request.extensions_mut().insert(PeerAddr::from(peer));
-                    request
-                });
+                let service =
+                    service.map_request(move |mut request: Request<hyper::body::Incoming>| {
+                        request.extensions_mut().insert(PeerAddr::from(peer));
+                        request
+                    });
                 let http = hyper::server::conn::http1::Builder::new();
-                tokio::spawn(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service)));
+                tokio::spawn(
+                    http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service)),
+                );
             }
         });
         assert_eq!([status(&address, "/").await, status(&address, "/").await], [200, 429]);
@@ -77,7 +94,8 @@ async fn plain_hyper_is_limited_by_the_address_that_it_inserts() {
 
 /// grpc-go and grpc-java lose the status unless it is one HEADERS frame that ends the stream.
 async fn assert_trailers_only_denial(address: &str) {
-    let (client, connection) = h2::client::handshake(TcpStream::connect(address).await.unwrap()).await.unwrap();
+    let (client, connection) =
+        h2::client::handshake(TcpStream::connect(address).await.unwrap()).await.unwrap();
     tokio::spawn(connection);
     let request = Request::post(format!("http://{address}/grpc.health.v1.Health/Check"));
     let request = request.header("content-type", "application/grpc").body(()).unwrap();
@@ -93,12 +111,22 @@ async fn assert_trailers_only_denial(address: &str) {
 async fn tonic_denies_in_one_frame_for_a_whole_server_or_one_service() {
     for is_whole_server in [true, false] {
         for layer in layers(&format!("tonic-{is_whole_server}"), per_ip("1/day")).await {
-            let ((listener, address), (_, health)) = (listen().await, tonic_health::server::health_reporter());
+            let ((listener, address), (_, health)) =
+                (listen().await, tonic_health::server::health_reporter());
             let incoming = TcpIncoming::from(listener);
             if is_whole_server {
-                tokio::spawn(Server::builder().layer(layer).add_service(health).serve_with_incoming(incoming));
+                tokio::spawn(
+                    Server::builder()
+                        .layer(layer)
+                        .add_service(health)
+                        .serve_with_incoming(incoming),
+                );
             } else {
-                tokio::spawn(Server::builder().add_service(layer.layer(health)).serve_with_incoming(incoming));
+                tokio::spawn(
+                    Server::builder()
+                        .add_service(layer.layer(health))
+                        .serve_with_incoming(incoming),
+                );
             }
             assert_eq!(grpc_check(&address, "", "").await, tonic::Code::Ok);
             assert_eq!(grpc_check(&address, "", "").await, tonic::Code::ResourceExhausted);
@@ -112,11 +140,13 @@ async fn tonic_failures_are_counted_behind_an_interceptor() {
     use tonic::Code::{NotFound, Ok, ResourceExhausted};
 
     for layer in layers("tonic-failures", per_ip("1/day").count(Count::failures())).await {
-        let ((listener, address), (_, health)) = (listen().await, tonic_health::server::health_reporter());
+        let ((listener, address), (_, health)) =
+            (listen().await, tonic_health::server::health_reporter());
         let health = tonic::service::interceptor::InterceptedService::new(health, Result::Ok);
         let server = Server::builder().add_service(layer.layer(health));
         tokio::spawn(server.serve_with_incoming(TcpIncoming::from(listener)));
-        for (service, code) in [("", Ok), ("", Ok), ("unknown", NotFound), ("", ResourceExhausted)] {
+        for (service, code) in [("", Ok), ("", Ok), ("unknown", NotFound), ("", ResourceExhausted)]
+        {
             assert_eq!(grpc_check(&address, service, "").await, code);
         }
     }

@@ -25,7 +25,8 @@ fn read(server: &Server, key: &str) -> Vec<Vec<u8>> {
 
 fn write(connection: &mut redis::Connection, key: &str, elements: &[Vec<u8>], is_list: bool) {
     connection.del::<_, ()>(key).unwrap();
-    let result: Result<(), _> = if is_list { connection.rpush(key, elements) } else { connection.set(key, &elements[0]) };
+    let result: Result<(), _> =
+        if is_list { connection.rpush(key, elements) } else { connection.set(key, &elements[0]) };
     result.unwrap();
 }
 
@@ -46,7 +47,12 @@ fn golden() -> [Golden; 5] {
         ("fixed-window", vec![], vec![written, locked_until, START + 105e6, 7.0], 7),
         ("aligned-window", vec![], vec![written, locked_until, START + 120e6, 3.0], 3),
         ("sliding-window", vec![], vec![written, locked_until, 4.0, 3.0], 7),
-        ("sliding-log", vec![[first, 0.0], [written, 4.0]], vec![written, locked_until, 7.0, written], 7),
+        (
+            "sliding-log",
+            vec![[first, 0.0], [written, 4.0]],
+            vec![written, locked_until, 7.0, written],
+            7,
+        ),
     ]
 }
 
@@ -57,7 +63,10 @@ async fn keys_and_values_are_written_as_pinned() {
         let limit = named("api", &format!("10/minute {algorithm}")).lockout(seconds(30.0));
         for (wait, cost, is_admitted) in [(45.0, 4, true), (15.0, 3, true), (0.0, 10, false)] {
             clock.advance(seconds(wait));
-            assert_eq!(limiter.check_all([Charge::new(&limit, "ada").cost(cost)]).await.is_admitted(), is_admitted);
+            assert_eq!(
+                limiter.check_all([Charge::new(&limit, "ada").cost(cost)]).await.is_admitted(),
+                is_admitted
+            );
         }
         let key = format!("quota:1:{{{ADA}}}:api:{algorithm}:60000000");
         assert_eq!(server.keys(), [&*key]);
@@ -74,10 +83,19 @@ async fn pinned_values_are_read_whole() {
     for (algorithm, entries, numbers, used) in golden() {
         let mut elements: Vec<_> = entries.iter().map(|entry| packed(entry)).collect();
         elements.push([vec![1, 2, 3, 4], packed(&numbers)].concat());
-        write(&mut server.connection().unwrap(), &format!("quota:1:{{{ADA}}}:api:{algorithm}:60000000"), &elements, !entries.is_empty());
+        write(
+            &mut server.connection().unwrap(),
+            &format!("quota:1:{{{ADA}}}:api:{algorithm}:60000000"),
+            &elements,
+            !entries.is_empty(),
+        );
         let decision = limiter.peek(&named("api", &format!("10/minute {algorithm}")), "ada").await;
         let outcome = &decision.outcomes()[0];
-        assert_eq!((outcome.used(), outcome.locked_for()), (used, Some(seconds(30.0))), "{algorithm}");
+        assert_eq!(
+            (outcome.used(), outcome.locked_for()),
+            (used, Some(seconds(30.0))),
+            "{algorithm}"
+        );
     }
 }
 
@@ -86,9 +104,14 @@ async fn keys_are_framed_as_pinned() {
     use sha2::{Digest, Sha256};
     use tower::ServiceExt;
 
-    let app = axum::Router::new().route("/u/{id}", axum::routing::get(async |head: http::request::Parts| axum::Extension(head)));
+    let app = axum::Router::new().route(
+        "/u/{id}",
+        axum::routing::get(async |head: http::request::Parts| axum::Extension(head)),
+    );
     let response = app.oneshot(crate::layer::get("/u/7")).await.unwrap();
-    let extract = |extractor: Extractor| extractor.extract(response.extensions().get().unwrap()).unwrap().unwrap();
+    let extract = |extractor: Extractor| {
+        extractor.extract(response.extensions().get().unwrap()).unwrap().unwrap()
+    };
     let ip = |text: &str| Key::from(text.parse::<IpAddr>().unwrap());
     let long = [&b"t\xff\0\0\0\0\0\0\0\xff"[..], &[b'x'; 255]].concat();
     for (key, framed) in [
@@ -109,9 +132,15 @@ async fn keys_are_framed_as_pinned() {
     }
 
     let rule = tower_quota::Rule::new("rule", "1/s".parse().unwrap(), key::header("absent"));
-    let layer = tower_quota::RateLimitLayer::builder(Limiter::new(tower_quota::MemoryBackend::new())).rule(rule);
-    let missing = layer.build().unwrap().explain(response.extensions().get().unwrap()).await.unwrap();
-    assert_eq!(missing.outcomes()[0].key_id().to_string(), hex::encode(&Sha256::digest(b"0\0")[..16]));
+    let layer =
+        tower_quota::RateLimitLayer::builder(Limiter::new(tower_quota::MemoryBackend::new()))
+            .rule(rule);
+    let missing =
+        layer.build().unwrap().explain(response.extensions().get().unwrap()).await.unwrap();
+    assert_eq!(
+        missing.outcomes()[0].key_id().to_string(),
+        hex::encode(&Sha256::digest(b"0\0")[..16])
+    );
 }
 
 #[tokio::test]
@@ -157,7 +186,13 @@ async fn a_log_stores_no_more_entries_than_its_limit() {
         clock.advance(seconds(0.1));
         assert!(limiter.check(&log, 1).await.is_admitted());
     }
-    assert!(limiter.check_each(vec![Charge::new(&log, 1); 49_900]).await.iter().all(|it| !it.is_admitted()));
+    assert!(
+        limiter
+            .check_each(vec![Charge::new(&log, 1); 49_900])
+            .await
+            .iter()
+            .all(|it| !it.is_admitted())
+    );
     assert_eq!(read(&server, &server.keys()[0]).len(), 100 + 1, "the entries and the trailer");
 }
 
@@ -179,15 +214,21 @@ async fn a_damaged_key_is_new_and_affects_no_other() {
         let (server, _, limiter) = start().await;
         let limit = named("api", &format!("2/minute {algorithm}"));
         let key = format!("quota:1:{{{ADA}}}:api:{algorithm}:60000000");
-        let junk = ["SET _ junk", "SET _ 12", "HSET _ a b", "RPUSH _ a b", "ZADD _ 1 a"].map(String::from);
-        let right_length = [36, 52].map(|n| ["SET", "RPUSH"].map(|it| format!("{it} _ {}", "x".repeat(n))));
+        let junk =
+            ["SET _ junk", "SET _ 12", "HSET _ a b", "RPUSH _ a b", "ZADD _ 1 a"].map(String::from);
+        let right_length =
+            [36, 52].map(|n| ["SET", "RPUSH"].map(|it| format!("{it} _ {}", "x".repeat(n))));
         for (neighbour, damage) in junk.iter().chain(right_length.as_flattened()).enumerate() {
             server.run(&format!("DEL {key}"));
             server.run(&damage.replace('_', &key));
             let charges = [Charge::new(&limit, "ada"), Charge::new(&limit, neighbour)];
             let decisions = limiter.check_each(charges.iter().cycle().take(6).cloned()).await;
             assert!(decisions.iter().all(|decision| !decision.is_fallback()));
-            assert_eq!(decisions.iter().filter(|it| it.is_admitted()).count(), 4, "{algorithm} {damage}");
+            assert_eq!(
+                decisions.iter().filter(|it| it.is_admitted()).count(),
+                4,
+                "{algorithm} {damage}"
+            );
             assert!(server.get::<i64>(&format!("PTTL {key}")) > 0);
         }
     }
@@ -213,18 +254,38 @@ async fn a_key_whose_expiry_was_removed_still_ends_and_gets_a_new_one() {
 async fn no_stored_value_fails_a_call_or_leaves_a_key_without_an_expiry() {
     let (server, clock, limiter) = start().await;
     let mut connection = server.connection().unwrap();
-    let odd = [f64::NAN, f64::INFINITY, -1.0, -0.0, 0.5, 0.0, 1.0, 1e300, 4_503_599_627_370_495.0, START, 2e15 - 2.0];
+    let odd = [
+        f64::NAN,
+        f64::INFINITY,
+        -1.0,
+        -0.0,
+        0.5,
+        0.0,
+        1.0,
+        1e300,
+        4_503_599_627_370_495.0,
+        START,
+        2e15 - 2.0,
+    ];
     for seed in seeds(500) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let algorithm = ALGORITHMS[rng.usize(..5)];
-        let limit = named("api", &format!("9/minute {algorithm}")).lockout(seconds(rng.u8(..2).into()));
+        let limit =
+            named("api", &format!("9/minute {algorithm}")).lockout(seconds(rng.u8(..2).into()));
         let key = format!("quota:1:{{{ADA}}}:api:{algorithm}:60000000");
         connection.del::<_, ()>(&key).unwrap();
         clock.set(ManualClock::new().now());
         let mut receipts = Vec::new();
         for _ in 0..rng.u8(1..9) {
             clock.advance(seconds(rng.f64() * 9.0));
-            receipts.push(limiter.reserve([Charge::new(&limit, "ada")]).await.unwrap().take_receipt("api").unwrap());
+            receipts.push(
+                limiter
+                    .reserve([Charge::new(&limit, "ada")])
+                    .await
+                    .unwrap()
+                    .take_receipt("api")
+                    .unwrap(),
+            );
         }
 
         let list = connection.lrange::<_, Vec<Vec<u8>>>(&key, 0, -1);
@@ -237,8 +298,12 @@ async fn no_stored_value_fails_a_call_or_leaves_a_key_without_an_expiry() {
                 (0, _) => elements.swap(at, other),
                 (1, _) => elements[at].resize(rng.usize(..60), rng.u8(..)),
                 (2, Some(field)) => field[rng.usize(..8)] ^= 1 << rng.u8(..8),
-                (3 | 4, Some(field)) => field.copy_from_slice(&((rng.u64(..) >> rng.u8(11..64)) as f64).to_le_bytes()),
-                (_, Some(field)) => field.copy_from_slice(&odd[rng.usize(..odd.len())].to_le_bytes()),
+                (3 | 4, Some(field)) => {
+                    field.copy_from_slice(&((rng.u64(..) >> rng.u8(11..64)) as f64).to_le_bytes())
+                }
+                (_, Some(field)) => {
+                    field.copy_from_slice(&odd[rng.usize(..odd.len())].to_le_bytes())
+                }
                 (_, None) => {}
             }
         }
@@ -250,7 +315,10 @@ async fn no_stored_value_fails_a_call_or_leaves_a_key_without_an_expiry() {
             let check = limiter.check_all([Charge::new(&limit, "ada").cost(rng.u64(..11))]);
             let settle = async { receipt.settle(rng.u64(..3)).await };
             let (settled, decision) = tokio::join!(settle, check);
-            assert!(settled.is_ok() && !decision.is_fallback(), "seed {seed}: {settled:?} {elements:?}");
+            assert!(
+                settled.is_ok() && !decision.is_fallback(),
+                "seed {seed}: {settled:?} {elements:?}"
+            );
         }
         assert_ne!(connection.pttl::<_, i64>(&key).unwrap(), -1, "seed {seed}");
     }

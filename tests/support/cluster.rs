@@ -45,7 +45,9 @@ impl Cluster {
 
     pub(crate) fn wait_until_whole(&self) {
         let is_whole = |node: &Server| {
-            ["cluster_state:ok", "cluster_slots_ok:16384"].iter().all(|it| node.info_has("CLUSTER INFO", it))
+            ["cluster_state:ok", "cluster_slots_ok:16384"]
+                .iter()
+                .all(|it| node.info_has("CLUSTER INFO", it))
         };
         block_until("the cluster is whole", || self.nodes.iter().all(is_whole));
     }

@@ -14,13 +14,18 @@ pub(crate) struct Example {
 
 impl Example {
     pub(crate) fn command(name: &str) -> Command {
-        let binary = std::env::current_exe().unwrap().parent().unwrap().join("../examples").join(name);
+        let binary =
+            std::env::current_exe().unwrap().parent().unwrap().join("../examples").join(name);
         assert!(binary.exists(), "run `cargo build --examples` first, or all of `cargo test`");
         Command::new(binary)
     }
 
     pub(crate) fn playground(flags: &str) -> Self {
-        Self::start(Self::command("playground").args(["--listen", "127.0.0.1:0"]).args(flags.split_whitespace()))
+        Self::start(
+            Self::command("playground")
+                .args(["--listen", "127.0.0.1:0"])
+                .args(flags.split_whitespace()),
+        )
     }
 
     pub(crate) fn start(command: &mut Command) -> Self {
@@ -44,7 +49,8 @@ impl Example {
     }
 
     pub(crate) async fn get(&self, path: &str, headers: &[(&str, &str)]) -> Reply {
-        let request = headers.iter().fold(Request::get(path), |request, (n, v)| request.header(*n, *v));
+        let request =
+            headers.iter().fold(Request::get(path), |request, (n, v)| request.header(*n, *v));
         send(&self.address, request.body(String::new()).unwrap()).await
     }
 }
@@ -64,7 +70,9 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    pub(crate) async fn read<B: http_body::Body<Error: std::fmt::Debug>>(response: http::Response<B>) -> Self {
+    pub(crate) async fn read<B: http_body::Body<Error: std::fmt::Debug>>(
+        response: http::Response<B>,
+    ) -> Self {
         let (head, body) = response.into_parts();
         let body = String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap();
         Self { status: head.status.as_u16(), headers: head.headers, body }
@@ -72,7 +80,8 @@ impl Reply {
 
     /// All of the header's lines as one list, which is empty if there are none.
     pub(crate) fn header(&self, name: &str) -> String {
-        let lines: Vec<_> = self.headers.get_all(name).iter().map(|line| line.to_str().unwrap()).collect();
+        let lines: Vec<_> =
+            self.headers.get_all(name).iter().map(|line| line.to_str().unwrap()).collect();
         lines.join(", ")
     }
 }

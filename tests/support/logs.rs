@@ -26,13 +26,17 @@ impl Logs {
     }
 
     pub(crate) fn lines_with(&self, text: &str) -> usize {
-        TEXT.with_borrow(|all| all.iter().flat_map(|all| all.lines()).filter(|it| it.contains(text)).count())
+        TEXT.with_borrow(|all| {
+            all.iter().flat_map(|all| all.lines()).filter(|it| it.contains(text)).count()
+        })
     }
 }
 
 impl Write for Logs {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        TEXT.with_borrow_mut(|all| all.as_mut().map(|all| all.push_str(&String::from_utf8_lossy(bytes))));
+        TEXT.with_borrow_mut(|all| {
+            all.as_mut().map(|all| all.push_str(&String::from_utf8_lossy(bytes)))
+        });
         Ok(bytes.len())
     }
 

@@ -41,7 +41,8 @@ impl Server {
         let (port, directory) = (Port::free(), TempDir::new().unwrap());
         let is_sentinel = config.contains("sentinel monitor");
         let storage = if is_sentinel { "" } else { "save \"\"\nrepl-diskless-sync-delay 0" };
-        let config = format!("bind 127.0.0.1\nport {}\nlogfile log\n{storage}\n{config}\n", port.number);
+        let config =
+            format!("bind 127.0.0.1\nport {}\nlogfile log\n{storage}\n{config}\n", port.number);
         std::fs::write(directory.path().join("config"), config).unwrap();
         Self { port, directory, is_sentinel, process: None }
     }
@@ -50,7 +51,8 @@ impl Server {
     pub(crate) fn restart(&mut self) {
         self.kill();
         let binary = std::env::var("REDIS_SERVER").unwrap_or_else(|_| "redis-server".into());
-        let binary = if binary.contains('/') { std::path::absolute(binary).unwrap() } else { binary.into() };
+        let binary =
+            if binary.contains('/') { std::path::absolute(binary).unwrap() } else { binary.into() };
         let process = Command::new(&binary)
             .arg(self.directory().join("config"))
             .args(self.is_sentinel.then_some("--sentinel"))
@@ -107,7 +109,9 @@ impl Server {
     }
 
     pub(crate) fn try_run<T: FromRedisValue>(&self, command: &str) -> RedisResult<T> {
-        redis::Cmd::new().arg(command.split_whitespace().collect::<Vec<_>>()).query(&mut self.connection()?)
+        redis::Cmd::new()
+            .arg(command.split_whitespace().collect::<Vec<_>>())
+            .query(&mut self.connection()?)
     }
 
     #[track_caller]

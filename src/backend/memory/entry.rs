@@ -3,13 +3,24 @@
 use super::budget::Budget;
 use crate::algorithm::{Counter, State};
 use crate::clock::Micros;
-use crate::decision::Reading;
+use crate::decision::{Reading, Ticket};
 use crate::identity::Fingerprint;
 use crate::limit::Demand;
 
 /// An instant needs 53 bits, which leaves these for the used share.
 const SHARE_BITS: u32 = 10;
 const FULL_SHARE: u64 = (1 << SHARE_BITS) - 1;
+
+#[derive(Clone, Copy)]
+pub(super) enum Change {
+    /// With the verdicts on this demand and on its whole request.
+    Apply {
+        fits: bool,
+        admitted: bool,
+    },
+    Refund(u64, Ticket),
+    Reset,
+}
 
 #[derive(Debug)]
 pub(super) struct Entry {
@@ -27,21 +38,31 @@ impl Entry {
         Self { fingerprint, counter, expiry_and_share: 0 }
     }
 
-    /// Lets `change` work on the counter, and reads it afterwards. `change` says if it wrote.
-    #[inline]
+    /// Makes the change, and reads the counter afterwards.
+    #[inline(always)]
     pub(super) fn update(
         &mut self,
+        change: Change,
         demand: &Demand,
-        fits: bool,
         now: Micros,
         budget: &Budget,
-        change: impl FnOnce(&mut Counter) -> bool,
     ) -> Reading {
         if let State::SlidingLog(log) = &mut self.counter.state {
             log.is_cramped = !budget.has_room_in_logs();
         }
         let log_entries = self.counter.log_entries();
-        let has_changed = change(&mut self.counter);
+        let (fits, has_changed) = match change {
+            Change::Apply { fits, admitted } => {
+                (fits, self.counter.apply(demand, fits, admitted, now))
+            }
+            Change::Refund(units, ticket) => {
+                (true, self.counter.give_back(&demand.quota, units, &ticket, now))
+            }
+            Change::Reset => {
+                *self = Self::new(self.fingerprint, demand, now);
+                (true, true)
+            }
+        };
         let reading = self.counter.read(demand, fits, now);
         if has_changed {
             budget.log_resized(log_entries, self.counter.log_entries());

@@ -105,7 +105,8 @@ impl Shard {
             found.remove();
         }
         if let Some(moved) = self.entries.get(position)
-            && let Some(at) = self.positions.find_mut(hash(moved.fingerprint), is_at(self.entries.len()))
+            && let Some(at) =
+                self.positions.find_mut(hash(moved.fingerprint), is_at(self.entries.len()))
         {
             *at = position as u32;
         }

@@ -6,9 +6,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use smallvec::SmallVec;
 
 use super::budget::Budget;
-use super::entry::Entry;
+use super::entry::{Change, Entry};
 use super::shard::Shard;
-use crate::algorithm::Counter;
 use crate::backend::Operation;
 use crate::clock::{Clock, Micros};
 use crate::decision::{Outcome, Reading};
@@ -39,6 +38,8 @@ pub(crate) struct MemoryStore {
 
 impl MemoryStore {
     pub(super) fn new(max_keys: usize, max_log_entries: usize, clock: Clock) -> Self {
+        // The first reading of the system's clock is slow, and no request should be the one to wait.
+        clock.now();
         let max_keys = max_keys.clamp(1, u32::MAX as usize);
         let wanted = (max_keys / MAX_KEYS_PER_SHARD).clamp(USUAL_SHARDS, MAX_SHARDS);
         let count = wanted.min(max_keys / MIN_KEYS_PER_SHARD).next_power_of_two();
@@ -66,30 +67,53 @@ impl MemoryStore {
     pub(crate) fn decide(&self, outcomes: &mut [Outcome]) -> Micros {
         let [only] = outcomes else { return self.decide_several(outcomes) };
         let now;
-        (now, only.reading) = self.decide_one(only.charge.counter(), &only.demand);
+        (now, only.reading) = self.decide_one(only.counter, &only.demand);
         now
     }
 
-    #[inline]
-    pub(crate) fn decide_one(&self, fingerprint: Fingerprint, demand: &Demand) -> (Micros, Reading) {
-        let mut now = self.clock.now();
+    #[inline(always)]
+    pub(crate) fn decide_one(
+        &self,
+        fingerprint: Fingerprint,
+        demand: &Demand,
+    ) -> (Micros, Reading) {
+        let now = self.clock.now();
         let mut shard = self.lock(self.shard_of(fingerprint));
-        let position = shard.position(fingerprint);
-        if position.is_none() {
-            // The counter may have expired, and been swept, since the clock was read.
-            now = self.clock.now();
-        }
-        let fits = judge(&mut shard, position, demand, now);
-        let change = |counter: &mut Counter| counter.apply(demand, fits, fits, now);
-        let reading = self.update(&mut shard, fingerprint, position, demand, fits, now, change);
+        let Some(position) = shard.position(fingerprint) else {
+            return self.decide_first(shard, fingerprint, *demand);
+        };
+        let entry = shard.entry(position);
+        let fits = entry.counter.fits(demand, now);
+        let reading =
+            entry.update(Change::Apply { fits, admitted: fits }, demand, now, &self.budget);
+        self.release(shard, now);
+        (now, reading)
+    }
+
+    fn decide_first(
+        &self,
+        mut shard: MutexGuard<'_, Shard>,
+        fingerprint: Fingerprint,
+        demand: Demand,
+    ) -> (Micros, Reading) {
+        // The counter may have expired, and been swept, since the caller read the clock.
+        let now = self.clock.now();
+        let fits = demand.need <= demand.quota.capacity;
+        let reading = self.update(
+            &mut shard,
+            fingerprint,
+            Change::Apply { fits, admitted: fits },
+            &demand,
+            now,
+        );
         self.release(shard, now);
         (now, reading)
     }
 
     fn decide_several(&self, outcomes: &mut [Outcome]) -> Micros {
-        let counters: SmallVec<[_; 4]> = outcomes.iter().map(|one| one.charge.counter()).collect();
         // Locks are always taken in this order, so two requests cannot deadlock.
-        let mut indices: SmallVec<[_; 4]> = counters.iter().map(|&c| self.shard_of(c)).collect();
+        let mut indices: SmallVec<[_; 4]> =
+            outcomes.iter().map(|one| self.shard_of(one.counter)).collect();
         indices.sort_unstable();
         indices.dedup();
         let mut shards: SmallVec<[_; 4]> = indices.iter().map(|&index| self.lock(index)).collect();
@@ -98,18 +122,19 @@ impl MemoryStore {
 
         let mut verdicts = SmallVec::<[bool; 8]>::new();
         let mut admitted = true;
-        for (Outcome { demand, .. }, &counter) in outcomes.iter().zip(&counters) {
+        for &Outcome { ref demand, counter, .. } in outcomes.iter() {
             let shard = &mut shards[held(counter)];
-            let position = shard.position(counter);
-            let fits = judge(shard, position, demand, now);
+            let fits = match shard.position(counter) {
+                Some(position) => shard.entry(position).counter.fits(demand, now),
+                None => demand.need <= demand.quota.capacity,
+            };
             admitted &= fits || demand.shadow;
             verdicts.push(fits);
         }
-        for ((outcome, &counter), fits) in outcomes.iter_mut().zip(&counters).zip(verdicts) {
-            let (shard, demand) = (&mut shards[held(counter)], &outcome.demand);
-            let position = shard.position(counter);
-            let change = |counter: &mut Counter| counter.apply(demand, fits, admitted, now);
-            outcome.reading = self.update(shard, counter, position, demand, fits, now, change);
+        for (outcome, fits) in outcomes.iter_mut().zip(verdicts) {
+            let (shard, change) =
+                (&mut shards[held(outcome.counter)], Change::Apply { fits, admitted });
+            outcome.reading = self.update(shard, outcome.counter, change, &outcome.demand, now);
         }
         for shard in shards {
             self.release(shard, now);
@@ -120,47 +145,42 @@ impl MemoryStore {
     /// Does any operation, and returns the time and the outcomes as they now stand.
     pub(crate) fn perform(&self, operation: Operation<'_>) -> (Micros, SmallVec<[Outcome; 1]>) {
         let mut outcomes: SmallVec<[_; 1]> = operation.outcomes().into();
-        let (Operation::Refund(outcome, _) | Operation::Reset(outcome)) = operation else {
-            return (self.decide(&mut outcomes), outcomes);
-        };
-        let (fingerprint, demand) = (outcome.charge.counter(), &outcome.demand);
-        let mut shard = self.lock(self.shard_of(fingerprint));
-        let (now, position) = (self.clock.now(), shard.position(fingerprint));
-        let change = |counter: &mut Counter| match operation {
-            Operation::Refund(_, units) => {
-                counter.give_back(&demand.quota, units, &outcome.reading.ticket, now)
+        let (outcome, change) = match operation {
+            Operation::Refund(outcome, units) => {
+                (outcome, Change::Refund(units, outcome.reading.ticket))
             }
-            _ => {
-                *counter = Counter::new(demand.quota.algorithm, fastrand::u32(..), now);
-                true
+            Operation::Reset(outcome) => (outcome, Change::Reset),
+            Operation::Decide(_) | Operation::Charge(_) => {
+                return (self.decide(&mut outcomes), outcomes);
             }
         };
-        outcomes[0].reading = self.update(&mut shard, fingerprint, position, demand, true, now, change);
-        if let Some(position) = position.filter(|&at| shard.entry(at).has_expired(now)) {
+        let mut shard = self.lock(self.shard_of(outcome.counter));
+        let now = self.clock.now();
+        outcomes[0].reading =
+            self.update(&mut shard, outcome.counter, change, &outcome.demand, now);
+        if let Some(position) = shard.position(outcome.counter)
+            && shard.entry(position).has_expired(now)
+        {
             shard.remove(position, &self.budget);
         }
         (now, outcomes)
     }
 
-    /// Changes a counter, which is stored only if that leaves something worth keeping.
-    #[inline]
-    #[allow(clippy::too_many_arguments)]
+    /// Changes a counter. A new one is stored only if that leaves something worth keeping.
     fn update(
         &self,
         shard: &mut Shard,
-        fingerprint: Fingerprint,
-        position: Option<usize>,
+        counter: Fingerprint,
+        change: Change,
         demand: &Demand,
-        fits: bool,
         now: Micros,
-        change: impl FnOnce(&mut Counter) -> bool,
     ) -> Reading {
         let mut fresh = None;
-        let entry = match position {
+        let entry = match shard.position(counter) {
             Some(position) => shard.entry(position),
-            None => fresh.insert(Entry::new(fingerprint, demand, now)),
+            None => fresh.insert(Entry::new(counter, demand, now)),
         };
-        let reading = entry.update(demand, fits, now, &self.budget, change);
+        let reading = entry.update(change, demand, now, &self.budget);
         if let Some(entry) = fresh.filter(|entry| !entry.has_expired(now)) {
             shard.insert(entry, now, &self.budget);
         }
@@ -193,14 +213,6 @@ impl MemoryStore {
     #[inline]
     fn lock(&self, index: usize) -> MutexGuard<'_, Shard> {
         self.shards[index].0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-#[inline]
-fn judge(shard: &mut Shard, position: Option<usize>, demand: &Demand, now: Micros) -> bool {
-    match position {
-        Some(position) => shard.entry(position).counter.fits(demand, now),
-        None => demand.need <= demand.quota.capacity,
     }
 }
 

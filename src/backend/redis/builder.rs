@@ -19,7 +19,10 @@ pub(super) enum Target {
     #[cfg(feature = "redis-cluster")]
     Cluster(Vec<String>),
     #[cfg(feature = "redis-sentinel")]
-    Sentinel { urls: Vec<String>, master_name: String },
+    Sentinel {
+        urls: Vec<String>,
+        master_name: String,
+    },
 }
 
 /// The settings of a [`RedisBackend`]. They are checked by [`connect`](Self::connect) or
@@ -136,7 +139,9 @@ impl RedisBuilder {
             #[cfg(feature = "redis-cluster")]
             Target::Cluster(urls) => Endpoint::cluster(&urls, &access, settings.deadline)?,
             #[cfg(feature = "redis-sentinel")]
-            Target::Sentinel { urls, master_name } => Endpoint::sentinel(&urls, master_name, access)?,
+            Target::Sentinel { urls, master_name } => {
+                Endpoint::sentinel(&urls, master_name, access)?
+            }
         };
         Ok(RedisBackend(RedisStore::new(endpoint, settings)))
     }
@@ -145,7 +150,8 @@ impl RedisBuilder {
 fn check(Settings { prefix, deadline, queue_length, .. }: &Settings) -> Result<(), Error> {
     // A brace would move the hash tag, which keeps the limits of one key in one Cluster slot.
     let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"{}".contains(&byte);
-    let fault = if !(1..=MAX_PREFIX_BYTES).contains(&prefix.len()) || !prefix.bytes().all(is_plain) {
+    let fault = if !(1..=MAX_PREFIX_BYTES).contains(&prefix.len()) || !prefix.bytes().all(is_plain)
+    {
         format!(
             "invalid prefix {}: use 1 to {MAX_PREFIX_BYTES} visible ASCII characters without \
              braces, as in \"shop:limits\"",

@@ -6,7 +6,9 @@ use futures_util::future::try_join;
 use redis::cluster::{ClusterClient, ClusterClientBuilder};
 use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::SingleNodeRoutingInfo;
-use redis::{ConnectionInfo, ErrorKind, RedisError, RedisResult, ServerErrorKind, Value, from_redis_value};
+use redis::{
+    ConnectionInfo, ErrorKind, RedisError, RedisResult, ServerErrorKind, Value, from_redis_value,
+};
 
 use super::connection::{command, evaluate};
 use super::script;
@@ -42,7 +44,11 @@ pub(super) struct Shard {
 
 impl Clients {
     #[cfg_attr(not(feature = "tokio-rustls-comp"), allow(unused_variables))]
-    pub(super) fn new(nodes: Vec<ConnectionInfo>, access: &Access, deadline: Duration) -> RedisResult<Self> {
+    pub(super) fn new(
+        nodes: Vec<ConnectionInfo>,
+        access: &Access,
+        deadline: Duration,
+    ) -> RedisResult<Self> {
         let client = |retries| {
             let pause = RETRY_PAUSE.as_millis() as u64;
             let builder = ClusterClientBuilder::new(nodes.clone())
@@ -81,7 +87,9 @@ impl Connections {
                 reply => reply,
             };
             match reply {
-                Err(error) if is(&error, ServerErrorKind::Moved) => tokio::time::sleep(RETRY_PAUSE).await,
+                Err(error) if is(&error, ServerErrorKind::Moved) => {
+                    tokio::time::sleep(RETRY_PAUSE).await
+                }
                 reply => return reply,
             }
         }
@@ -91,7 +99,8 @@ impl Connections {
     /// it sends `ASKING` apart from the command, and a concurrent request may come between them.
     async fn ask(&self, redirect: RedisError, request: &Request<'_>) -> RedisResult<Vec<u8>> {
         let address = redirect.redirect_node().and_then(|(node, _slot)| node.rsplit_once(':'));
-        let Some((host, Ok(port))) = address.map(|(host, port)| (host.to_owned(), port.parse())) else {
+        let Some((host, Ok(port))) = address.map(|(host, port)| (host.to_owned(), port.parse()))
+        else {
             return Err(redirect);
         };
         let mut pipeline = redis::pipe();
@@ -106,11 +115,13 @@ impl Connections {
 fn shards(rows: Vec<Vec<Value>>) -> Vec<Shard> {
     let range = |row: Vec<Value>| {
         let mut row = row.into_iter();
-        let (first, last) = (from_redis_value(row.next()?).ok()?, from_redis_value(row.next()?).ok()?);
+        let (first, last) =
+            (from_redis_value(row.next()?).ok()?, from_redis_value(row.next()?).ok()?);
         let id = row.next()?.into_sequence().ok()?.into_iter().nth(2)?;
         Some((from_redis_value::<String>(id).ok()?, first..=last))
     };
-    let mut ranges: Vec<(String, RangeInclusive<u16>)> = rows.into_iter().filter_map(range).collect();
+    let mut ranges: Vec<(String, RangeInclusive<u16>)> =
+        rows.into_iter().filter_map(range).collect();
     ranges.sort_by(|a, b| (&a.0, a.1.start()).cmp(&(&b.0, b.1.start())));
     let shard = |ranges: &[(String, RangeInclusive<u16>)]| Shard {
         primary: ranges[0].0.clone(),

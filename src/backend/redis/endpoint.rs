@@ -58,15 +58,24 @@ impl Endpoint {
     }
 
     #[cfg(feature = "redis-cluster")]
-    pub(super) fn cluster(urls: &[String], access: &Access, deadline: Duration) -> Result<Self, Error> {
+    pub(super) fn cluster(
+        urls: &[String],
+        access: &Access,
+        deadline: Duration,
+    ) -> Result<Self, Error> {
         let nodes = urls.iter().map(|url| access.data_node(url)).collect::<Result<Vec<_>, _>>()?;
         let description = format!("Redis Cluster at {}", super::url::addresses(&nodes));
-        let clients = super::cluster::Clients::new(nodes, access, deadline).map_err(misconfigured)?;
+        let clients =
+            super::cluster::Clients::new(nodes, access, deadline).map_err(misconfigured)?;
         Ok(Self { description, deployment: Deployment::Cluster(Box::new(clients)) })
     }
 
     #[cfg(feature = "redis-sentinel")]
-    pub(super) fn sentinel(urls: &[String], master_name: String, access: Access) -> Result<Self, Error> {
+    pub(super) fn sentinel(
+        urls: &[String],
+        master_name: String,
+        access: Access,
+    ) -> Result<Self, Error> {
         let nodes = urls.iter().map(|url| super::url::parse(url)).collect::<Result<Vec<_>, _>>()?;
         let (name, addresses) = (crate::error::quoted(&master_name), super::url::addresses(&nodes));
         let description = format!("Redis {name} of the sentinels at {addresses}");

@@ -38,7 +38,11 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub(super) fn new(prefix: &str, operation: Operation<'_>, deadline: Instant) -> (Self, PendingAnswer) {
+    pub(super) fn new(
+        prefix: &str,
+        operation: Operation<'_>,
+        deadline: Instant,
+    ) -> (Self, PendingAnswer) {
         let mut tag = None;
         let step = |outcome: &crate::decision::Outcome| {
             let id = outcome.key_id();

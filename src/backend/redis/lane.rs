@@ -35,9 +35,12 @@ impl Lane {
         if let Some(error) = self.breaker.outage() {
             return Err(Failure::Down(error));
         }
-        match self.queue.load().as_ref().map(|queue| queue.try_send(job)) {
-            Some(Ok(())) => Ok(()),
-            Some(Err(TrySendError::Full(_))) => Err(Failure::Overloaded),
+        match self.queue.load().as_ref().map(|queue| queue.try_reserve()) {
+            Some(Ok(place)) => {
+                place.send(job);
+                Ok(())
+            }
+            Some(Err(TrySendError::Full(()))) => Err(Failure::Overloaded),
             _ => Err(Failure::Down(Error::unavailable("the Redis backend needs a Tokio runtime"))),
         }
     }

@@ -7,11 +7,7 @@
 use std::sync::Arc;
 
 #[cfg(feature = "redis-cluster")]
-use {
-    super::cluster::Shard,
-    redis::cluster_routing::Slot,
-    std::collections::HashMap,
-};
+use {super::cluster::Shard, redis::cluster_routing::Slot, std::collections::HashMap};
 
 use super::lane::Lane;
 use crate::identity::KeyId;

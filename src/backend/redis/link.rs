@@ -27,7 +27,10 @@ impl Link {
 
     /// Joins the attempt to connect that is under way, or starts `connect`. It runs as a task, so
     /// it goes on past the deadline of the request that wanted it.
-    pub(super) fn attempt(&self, connect: impl Future<Output = Connected> + Send + 'static) -> Attempt {
+    pub(super) fn attempt(
+        &self,
+        connect: impl Future<Output = Connected> + Send + 'static,
+    ) -> Attempt {
         let mut state = self.state();
         if let Some((attempt, _)) = state.attempt.as_ref().filter(|(_, task)| !task.is_finished()) {
             return attempt.clone();

@@ -56,9 +56,10 @@ fn state(bytes: &mut &[u8], quota: &Quota) -> Option<State> {
         Algorithm::FixedWindow | Algorithm::AlignedWindow => {
             State::FixedWindow(FixedWindow { end: next(2 * EXACT)?, used: next(MAX_USED)? })
         }
-        Algorithm::SlidingWindow => {
-            State::SlidingWindow(SlidingWindow { previous: next(MAX_USED)?, current: next(MAX_USED)? })
-        }
+        Algorithm::SlidingWindow => State::SlidingWindow(SlidingWindow {
+            previous: next(MAX_USED)?,
+            current: next(MAX_USED)?,
+        }),
         // Two entries give the same answers to this demand as the whole log would.
         Algorithm::SlidingLog => {
             let (used, newest) = (next(EXACT)?, next(EXACT)?);
@@ -95,7 +96,8 @@ mod tests {
     #[test]
     fn any_reply_is_read_or_refused_without_a_panic() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let odd = [f64::NAN, f64::INFINITY, -1.0, 0.5, 0.0, 0.0, 1.0, EXACT as f64, MAX_USED as f64];
+        let odd =
+            [f64::NAN, f64::INFINITY, -1.0, 0.5, 0.0, 0.0, 1.0, EXACT as f64, MAX_USED as f64];
         let number = |rng: &mut fastrand::Rng| match rng.u8(..4) {
             0 => odd[rng.usize(..odd.len())],
             _ => (rng.u64(..) >> rng.u32(13..64)) as f64,

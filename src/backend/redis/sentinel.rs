@@ -21,7 +21,11 @@ pub(super) struct Sentinels {
 }
 
 impl Sentinels {
-    pub(super) fn new(nodes: Vec<ConnectionInfo>, master_name: String, access: Access) -> Result<Self, Error> {
+    pub(super) fn new(
+        nodes: Vec<ConnectionInfo>,
+        master_name: String,
+        access: Access,
+    ) -> Result<Self, Error> {
         fn login(node: &ConnectionInfo) -> (Option<&str>, Option<&str>) {
             (node.redis_settings().username(), node.redis_settings().password())
         }
@@ -31,7 +35,9 @@ impl Sentinels {
             ));
         }
         if nodes.iter().any(|node| login(node) != login(&nodes[0])) {
-            return Err(Error::invalid("every sentinel's URL must hold the same user and password"));
+            return Err(Error::invalid(
+                "every sentinel's URL must hold the same user and password",
+            ));
         }
         let sentinels = Self { nodes, master_name, access };
         sentinels.client().map_err(misconfigured)?;
@@ -44,9 +50,10 @@ impl Sentinels {
         let login = nodes[0].redis_settings();
         // A sentinel has no databases, so a number in its URL can only mean the data nodes'.
         let database = access.database.map_or(login.db(), i64::from);
-        let mut builder = SentinelClientBuilder::new(addresses, master_name, SentinelServerType::Master)?
-            .set_client_to_redis_tcp_settings(tcp_settings())
-            .set_client_to_redis_db(database);
+        let mut builder =
+            SentinelClientBuilder::new(addresses, master_name, SentinelServerType::Master)?
+                .set_client_to_redis_tcp_settings(tcp_settings())
+                .set_client_to_redis_db(database);
         if let Some(username) = login.username() {
             builder = builder.set_client_to_sentinel_username(username);
         }
@@ -74,7 +81,8 @@ impl Sentinels {
 
     pub(super) async fn connect(&self) -> RedisResult<(MultiplexedConnection, ConnectionAddr)> {
         let primary = self.client()?.async_get_client().await?;
-        let connection = primary.get_multiplexed_async_connection_with_config(&connection_config()).await?;
+        let connection =
+            primary.get_multiplexed_async_connection_with_config(&connection_config()).await?;
         Ok((connection, primary.get_connection_info().addr().clone()))
     }
 

@@ -52,7 +52,7 @@ impl RedisStore {
     pub(super) fn new(endpoint: Endpoint, settings: Settings) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             endpoint: Arc::new(endpoint),
-            clock: settings.supplied_clock.clone().unwrap_or_default(),
+            clock: settings.supplied_clock.clone().unwrap_or_else(Clock::system),
             settings,
             link: Link::default(),
             lanes: ArcSwap::default(),
@@ -210,7 +210,11 @@ impl RedisStore {
 }
 
 impl RemoteStore for RedisStore {
-    fn submit(&self, operation: Operation<'_>, deadline: Instant) -> Result<PendingAnswer, Failure> {
+    fn submit(
+        &self,
+        operation: Operation<'_>,
+        deadline: Instant,
+    ) -> Result<PendingAnswer, Failure> {
         let (job, pending) = Job::new(&self.settings.prefix, operation, deadline);
         let lanes = self.lanes.load();
         let lane = lanes.of(job.tag);

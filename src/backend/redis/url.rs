@@ -18,7 +18,8 @@ pub(super) struct Access {
 impl Access {
     #[cfg(feature = "tokio-rustls-comp")]
     pub(super) fn certificates_mut(&mut self) -> &mut redis::TlsCertificates {
-        self.certificates.get_or_insert(redis::TlsCertificates { client_tls: None, root_cert: None })
+        self.certificates
+            .get_or_insert(redis::TlsCertificates { client_tls: None, root_cert: None })
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -24,7 +24,11 @@ const BATCH_STEPS: usize = 128;
 const CALLS_IN_FLIGHT: usize = 2;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) async fn serve(store: Weak<RedisStore>, breaker: Arc<Breaker>, mut queue: Receiver<Job>) {
+pub(super) async fn serve(
+    store: Weak<RedisStore>,
+    breaker: Arc<Breaker>,
+    mut queue: Receiver<Job>,
+) {
     let first_connection = async {
         let store = store.upgrade()?;
         let error = store.connection().await.err()?;
@@ -41,7 +45,11 @@ pub(super) async fn serve(store: Weak<RedisStore>, breaker: Arc<Breaker>, mut qu
 }
 
 /// Returns true when the breaker opens, and false when the lane is gone.
-async fn send_batches(store: &Weak<RedisStore>, breaker: &Breaker, queue: &mut Receiver<Job>) -> bool {
+async fn send_batches(
+    store: &Weak<RedisStore>,
+    breaker: &Breaker,
+    queue: &mut Receiver<Job>,
+) -> bool {
     let mut calls = FuturesUnordered::new();
     let is_lane_alive = poll_fn(|cx| {
         loop {
@@ -53,7 +61,9 @@ async fn send_batches(store: &Weak<RedisStore>, breaker: &Breaker, queue: &mut R
                 return Poll::Pending;
             }
             match (std::task::ready!(queue.poll_recv(cx)), store.upgrade()) {
-                (Some(first), Some(store)) => calls.push(send(store, breaker, gather(first, queue))),
+                (Some(first), Some(store)) => {
+                    calls.push(send(store, breaker, gather(first, queue)))
+                }
                 _ => return Poll::Ready(false),
             }
         }
@@ -83,9 +93,13 @@ async fn send(store: Arc<RedisStore>, breaker: &Breaker, batch: Vec<Job>) {
         // Not by slot: while a slot moves, a call fails if any two of its keys are apart.
         let mut by_keys = HashMap::<Vec<_>, Vec<_>>::new();
         for job in batch {
-            by_keys.entry(job.steps.iter().map(|step| step.redis_key.clone()).collect()).or_default().push(job);
+            by_keys
+                .entry(job.steps.iter().map(|step| step.redis_key.clone()).collect())
+                .or_default()
+                .push(job);
         }
-        let failures = join_all(by_keys.into_values().map(|jobs| call(&store, breaker, jobs))).await;
+        let failures =
+            join_all(by_keys.into_values().map(|jobs| call(&store, breaker, jobs))).await;
         // A shard that answers any call is not dead.
         failures.into_iter().collect::<Option<Vec<_>>>().and_then(|mut all| all.pop())
     } else {

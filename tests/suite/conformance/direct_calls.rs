@@ -88,7 +88,11 @@ async fn concurrent_requests_get_exactly_the_quota() {
                 tokio::spawn(async move { limiter.check_all(charges).await.is_admitted() })
             });
             let verdicts = futures_util::future::try_join_all(requests).await.unwrap();
-            assert_eq!(verdicts.iter().filter(|&&admitted| admitted).count(), 100, "{kind:?} {limit:?}");
+            assert_eq!(
+                verdicts.iter().filter(|&&admitted| admitted).count(),
+                100,
+                "{kind:?} {limit:?}"
+            );
         }
     }
 }

@@ -66,7 +66,9 @@ impl Kind {
             (None, None) => Limiter::builder(MemoryBackend::new()),
             (None, Some(clock)) => Limiter::builder(MemoryBackend::new().clock(clock)),
             (Some(redis), None) => Limiter::builder(redis.connect_lazy().unwrap()),
-            (Some(redis), Some(clock)) => Limiter::builder(redis.clock(clock).connect_lazy().unwrap()),
+            (Some(redis), Some(clock)) => {
+                Limiter::builder(redis.clock(clock).connect_lazy().unwrap())
+            }
         }
         .on_decision(|decision| assert!(!decision.is_fallback(), "{decision:?}"))
     }

@@ -52,13 +52,15 @@ impl Model {
     }
 
     pub(super) fn fits(&self, quota: Quota, cost: u64, now: u64) -> bool {
-        let has_room = u128::from(self.used(quota, now).0) + u128::from(cost) <= quota.burst().into();
+        let has_room =
+            u128::from(self.used(quota, now).0) + u128::from(cost) <= quota.burst().into();
         cost == 0 || (has_room && self.judged_at(now) >= self.locked_until)
     }
 
     fn replay(&self, quota: Quota, at: u64, is_worst_case: bool) -> u64 {
         let period = period(quota);
-        let units = |event: &Event| u128::from(if is_worst_case { event.charged } else { event.settled });
+        let units =
+            |event: &Event| u128::from(if is_worst_case { event.charged } else { event.settled });
         let between = |from: u64, to: u64| {
             let events = self.events.iter().filter(|event| (from..to).contains(&event.at));
             events.map(units).sum::<u128>().min(MAX_USED)
@@ -67,24 +69,33 @@ impl Model {
         let used = match quota.algorithm() {
             Algorithm::TokenBucket => {
                 let (mut level, mut then, mut limit) = (0_u128, 0, 0);
-                let rate = |old: u64, new: u64| u128::from(if is_worst_case { old } else { old.max(new) });
+                let rate =
+                    |old: u64, new: u64| u128::from(if is_worst_case { old } else { old.max(new) });
                 for event in &self.events {
-                    level = level.saturating_sub(u128::from(event.at - then) * rate(limit, event.limit));
-                    let ceiling = (u128::from(event.limit) * HUNDRED_YEARS / u128::from(period)).min(MAX_USED);
-                    level = (level + units(event) * u128::from(period)).min(ceiling * u128::from(period));
+                    level = level
+                        .saturating_sub(u128::from(event.at - then) * rate(limit, event.limit));
+                    let ceiling = (u128::from(event.limit) * HUNDRED_YEARS / u128::from(period))
+                        .min(MAX_USED);
+                    level = (level + units(event) * u128::from(period))
+                        .min(ceiling * u128::from(period));
                     (then, limit) = (event.at, event.limit);
                 }
-                level.saturating_sub(u128::from(at - then) * rate(limit, quota.limit())).div_ceil(period.into())
+                level
+                    .saturating_sub(u128::from(at - then) * rate(limit, quota.limit()))
+                    .div_ceil(period.into())
             }
             Algorithm::FixedWindow => {
-                let open = |start, event: &Event| if event.at >= start + period { event.at } else { start };
+                let open = |start, event: &Event| {
+                    if event.at >= start + period { event.at } else { start }
+                };
                 let start = self.events.iter().fold(0, open);
                 if at < start + period { between(start, start + period) } else { 0 }
             }
             Algorithm::AlignedWindow => between(window, window + period),
             Algorithm::SlidingWindow => {
                 let left = u128::from(window + period - at);
-                between(window - period, window) * left / u128::from(period) + between(window, window + period)
+                between(window - period, window) * left / u128::from(period)
+                    + between(window, window + period)
             }
             Algorithm::SlidingLog => between(at - period + 1, at + 1),
             other => panic!("no model of {other}"),
@@ -109,7 +120,8 @@ impl Model {
 
     fn merge_if_full(&mut self, quota: Quota, units: u64, at: u64) {
         let is_live = |event: &&Event| event.settled > 0 && event.at + period(quota) > at;
-        let mut instants: Vec<_> = self.events.iter().filter(is_live).map(|event| event.at).collect();
+        let mut instants: Vec<_> =
+            self.events.iter().filter(is_live).map(|event| event.at).collect();
         instants.dedup();
         if let Some(&newest) = instants.last()
             && instants.len() as u64 >= quota.limit()

@@ -3,7 +3,9 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use fastrand::Rng;
-use tower_quota::{Algorithm, Charge, Decision, Limit, Limiter, ManualClock, Outcome, Quota, Receipt};
+use tower_quota::{
+    Algorithm, Charge, Decision, Limit, Limiter, ManualClock, Outcome, Quota, Receipt,
+};
 
 use super::Kind;
 use super::model::{MAX_LIMIT, Model};
@@ -132,14 +134,17 @@ impl Play<'_> {
                 asked.push((index, quota, up_to(&mut self.rng, most)));
             }
         }
-        let charges: Vec<_> = asked.iter().map(|&(at, quota, cost)| self.charge(at, quota, cost)).collect();
+        let charges: Vec<_> =
+            asked.iter().map(|&(at, quota, cost)| self.charge(at, quota, cost)).collect();
         let mut results = Vec::new();
         for limiter in self.limiters {
             results.push(limiter.reserve(charges.clone()).await);
         }
         let decisions: Vec<&Decision> = results
             .iter()
-            .map(|result| result.as_ref().map_or_else(|denial| denial.decision(), |ok| ok.decision()))
+            .map(|result| {
+                result.as_ref().map_or_else(|denial| denial.decision(), |ok| ok.decision())
+            })
             .collect();
         let decision = decisions[0];
         decisions.iter().for_each(|other| assert_eq!(*other, decision, "backends disagree"));
@@ -160,7 +165,10 @@ impl Play<'_> {
                 };
                 let receipts = results.iter().map(|result| take(result).unwrap()).collect();
                 self.unsettled.push(Unsettled { id, subject: index, quota, cost, receipts });
-            } else if outcome.is_denied() && *lockout > 0 && model.judged_at(self.now) >= model.locked_until {
+            } else if outcome.is_denied()
+                && *lockout > 0
+                && model.judged_at(self.now) >= model.locked_until
+            {
                 model.locked_until = model.judged_at(self.now) + *lockout;
                 self.floor = self.floor.max(self.now);
                 self.coverage.lockouts += 1;
@@ -180,9 +188,13 @@ impl Play<'_> {
         if !model.is_exact() {
             return;
         }
-        let is_whole = |at| model.used(quota, at).0 == 0 && model.judged_at(at) >= model.locked_until;
+        let is_whole =
+            |at| model.used(quota, at).0 == 0 && model.judged_at(at) >= model.locked_until;
         let reset = now + micros(outcome.reset_after());
-        assert!(is_whole(reset) && (reset == now || !is_whole(reset - 1)), "wrong reset: {outcome:?}");
+        assert!(
+            is_whole(reset) && (reset == now || !is_whole(reset - 1)),
+            "wrong reset: {outcome:?}"
+        );
         match outcome.retry_after().map(|wait| now + micros(wait)) {
             Some(retry) => {
                 let fits = |at| model.fits(quota, outcome.cost(), at);
@@ -241,7 +253,8 @@ impl Play<'_> {
 
 async fn play(kinds: &[Kind], rounds: u64) {
     let clock = ManualClock::new();
-    let limiter = |kind: &Kind| kind.limiter(Some(clock.clone())).denial_cache(Duration::ZERO).build();
+    let limiter =
+        |kind: &Kind| kind.limiter(Some(clock.clone())).denial_cache(Duration::ZERO).build();
     let limiters: Vec<_> = kinds.iter().map(limiter).collect();
     let mut coverage = Coverage::default();
     for seed in seeds(rounds) {
@@ -249,11 +262,23 @@ async fn play(kinds: &[Kind], rounds: u64) {
         let mut rng = Rng::with_seed(seed);
         // On Cluster, only the limits of one key are atomic.
         let keys = if kinds.contains(&Kind::Cluster) { 1 } else { 2 };
-        let subjects = (0..rng.u64(1..=3)).map(|n| subject(&mut rng, format!("{seed}-{n}"), n % keys)).collect();
+        let subjects = (0..rng.u64(1..=3))
+            .map(|n| subject(&mut rng, format!("{seed}-{n}"), n % keys))
+            .collect();
         let now = 1_000_000_000_000_000 + rng.u64(..DAY);
         let (clock, limiters, coverage) = (clock.clone(), &limiters[..], &mut coverage);
         let unsettled = Vec::new();
-        let mut play = Play { rng, clock, limiters, subjects, unsettled, now, floor: now, last_wait: 0, coverage };
+        let mut play = Play {
+            rng,
+            clock,
+            limiters,
+            subjects,
+            unsettled,
+            now,
+            floor: now,
+            last_wait: 0,
+            coverage,
+        };
         for id in 0..STEPS {
             play.step(id).await;
         }
@@ -281,19 +306,23 @@ async fn cluster_matches_memory_and_the_model() {
 #[tokio::test]
 async fn a_batch_equals_its_operations_in_order() {
     let clock = ManualClock::new();
-    let limiter = |kind: Kind| kind.limiter(Some(clock.clone())).denial_cache(Duration::ZERO).build();
+    let limiter =
+        |kind: Kind| kind.limiter(Some(clock.clone())).denial_cache(Duration::ZERO).build();
     let limiters = [Kind::Memory, Kind::Redis].map(limiter);
     for limit in super::each_algorithm("20/10s") {
         let mut histories = Vec::new();
         for limiter in &limiters {
-            let (mut rng, mut receipts, mut history) = (Rng::with_seed(1), Vec::<Receipt>::new(), Vec::new());
+            let (mut rng, mut receipts, mut history) =
+                (Rng::with_seed(1), Vec::<Receipt>::new(), Vec::new());
             clock.set(ManualClock::new().now());
             for _ in 0..200 {
                 clock.advance(Duration::from_millis(rng.u64(..1_500)));
                 rng.shuffle(&mut receipts);
                 let settle = |receipt: Receipt| receipt.settle(rng.u64(..3));
-                let settlements: Vec<_> = receipts.split_off(receipts.len() / 2).into_iter().map(settle).collect();
-                let reserve = |_| limiter.reserve([Charge::new(&limit, rng.u8(..2)).cost(rng.u64(1..4))]);
+                let settlements: Vec<_> =
+                    receipts.split_off(receipts.len() / 2).into_iter().map(settle).collect();
+                let reserve =
+                    |_| limiter.reserve([Charge::new(&limit, rng.u8(..2)).cost(rng.u64(1..4))]);
                 for result in futures_util::future::join_all((0..8).map(reserve)).await {
                     receipts.extend(result.as_ref().ok().and_then(|ok| ok.take_receipt("limit")));
                     history.push(result.map(|admission| admission.decision().clone()));
@@ -302,7 +331,10 @@ async fn a_batch_equals_its_operations_in_order() {
             }
             histories.push(history);
         }
-        histories[0].iter().zip(&histories[1]).for_each(|(memory, redis)| assert_eq!(memory, redis));
+        histories[0]
+            .iter()
+            .zip(&histories[1])
+            .for_each(|(memory, redis)| assert_eq!(memory, redis));
     }
 }
 

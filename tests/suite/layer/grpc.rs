@@ -33,7 +33,8 @@ async fn a_denial_carries_pushback_and_retry_info() {
     ] {
         let layer = layer(global("rule", text));
         let reply = second(&layer, &GRPC).await;
-        let denial = layer.limiter().check(&named("rule", text), "all").await.into_result().unwrap_err();
+        let denial =
+            layer.limiter().check(&named("rule", text), "all").await.into_result().unwrap_err();
         for status in [Status::from_header_map(&reply.headers).unwrap(), denial.into()] {
             assert_eq!(status.code(), Code::ResourceExhausted);
             assert!(status.message().ends_with(": rule"));
@@ -50,9 +51,13 @@ async fn other_refusals_have_their_own_codes() {
     let backend = FaultyBackend::new(MemoryBackend::new());
     backend.fail();
     let limiter = Limiter::builder(backend).on_failure(OnFailure::reject()).build();
-    let keyless = Rule::new("rule", quota("1/s"), key::header("x-key")).on_missing_key(OnMissingKey::Reject);
+    let keyless =
+        Rule::new("rule", quota("1/s"), key::header("x-key")).on_missing_key(OnMissingKey::Reject);
     for (layer, code) in [
-        (RateLimitLayer::builder(limiter).rule(global("rule", "1/s")).build().unwrap(), Code::Unavailable),
+        (
+            RateLimitLayer::builder(limiter).rule(global("rule", "1/s")).build().unwrap(),
+            Code::Unavailable,
+        ),
         (layer(keyless), Code::InvalidArgument),
         (RateLimitLayer::per_ip(quota("1/s")), Code::Internal),
     ] {

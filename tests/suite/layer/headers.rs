@@ -5,11 +5,13 @@ use super::{START, Tester, builder, get, global, status_service};
 use crate::support::Reply;
 
 const X: [&str; 3] = ["x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"];
-const DRAFT_6: [&str; 4] = ["ratelimit-limit", "ratelimit-remaining", "ratelimit-reset", "ratelimit-policy"];
+const DRAFT_6: [&str; 4] =
+    ["ratelimit-limit", "ratelimit-remaining", "ratelimit-reset", "ratelimit-policy"];
 const LISTS: [&str; 2] = ["ratelimit", "ratelimit-policy"];
 
 fn layer(style: HeaderStyle) -> RateLimitLayer {
-    let rules = [global("hour", "100/1h"), global("minute", "2/60s"), global("shadow", "1/1h").shadow()];
+    let rules =
+        [global("hour", "100/1h"), global("minute", "2/60s"), global("shadow", "1/1h").shadow()];
     builder().rules(rules).headers(style).build().unwrap()
 }
 
@@ -26,7 +28,10 @@ async fn headers<const N: usize>(style: HeaderStyle, names: [&str; N]) -> [[Stri
 async fn x_headers_describe_the_rule_nearest_to_exhaustion() {
     let [whole, retry] = [START + 60, START + 30].map(|time| time.to_string());
     assert_eq!(headers(HeaderStyle::default(), X).await, [["2", "0", &whole], ["2", "0", &retry]]);
-    assert_eq!(headers(HeaderStyle::XRateLimitRelative, X).await, [["2", "0", "60"], ["2", "0", "30"]]);
+    assert_eq!(
+        headers(HeaderStyle::XRateLimitRelative, X).await,
+        [["2", "0", "60"], ["2", "0", "30"]]
+    );
 }
 
 #[tokio::test]
@@ -40,8 +45,16 @@ async fn draft_6() {
 async fn drafts_11_and_12_are_structured_lists() {
     let policy = r#""hour";q=100;w=3600, "minute";q=2;w=60"#;
     for (style, admitted, denied) in [
-        (HeaderStyle::Draft11, r#""hour";r=98;t=72, "minute";r=0;t=60"#, r#""hour";r=98;t=30, "minute";r=0;t=30"#),
-        (HeaderStyle::Draft12, r#""hour";a=98;w=72, "minute";a=0;w=60"#, r#""hour";a=98;w=30, "minute";a=0;w=30"#),
+        (
+            HeaderStyle::Draft11,
+            r#""hour";r=98;t=72, "minute";r=0;t=60"#,
+            r#""hour";r=98;t=30, "minute";r=0;t=30"#,
+        ),
+        (
+            HeaderStyle::Draft12,
+            r#""hour";a=98;w=72, "minute";a=0;w=60"#,
+            r#""hour";a=98;w=30, "minute";a=0;w=30"#,
+        ),
     ] {
         let found = headers(style, LISTS).await;
         assert_eq!(found, [[admitted, policy], [denied, policy]]);
@@ -53,7 +66,8 @@ async fn drafts_11_and_12_are_structured_lists() {
 
 #[tokio::test]
 async fn the_largest_limit_and_a_fractional_period_are_still_valid() {
-    let layer = builder().rule(global("big", "99999999999999999999/1500ms")).headers(HeaderStyle::Draft11);
+    let layer =
+        builder().rule(global("big", "99999999999999999999/1500ms")).headers(HeaderStyle::Draft11);
     let policy = layer.build().unwrap().send(get("/")).await.header("ratelimit-policy");
     assert_eq!(policy, r#""big";q=999999999999999"#);
     assert!(sfv::Parser::new(&policy).parse::<sfv::List>().is_ok());
@@ -75,7 +89,8 @@ async fn a_shadow_alone_sends_nothing() {
 #[tokio::test]
 async fn an_outer_layer_leaves_single_values_and_appends_to_lists() {
     let nested = async |style| {
-        let outer = builder().rules([global("outer", "1/1s"), global("HOUR", "7/1h")]).headers(style);
+        let outer =
+            builder().rules([global("outer", "1/1s"), global("HOUR", "7/1h")]).headers(style);
         let service = outer.build().unwrap().layer(layer(style).layer(status_service()));
         Reply::read(service.oneshot(get("/")).await.unwrap()).await
     };

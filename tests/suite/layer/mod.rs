@@ -11,7 +11,9 @@ use axum::body::Body;
 use http::{Request, Response};
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_quota::{Limiter, ManualClock, MemoryBackend, RateLimitLayer, RateLimitLayerBuilder, Rule, key};
+use tower_quota::{
+    Limiter, ManualClock, MemoryBackend, RateLimitLayer, RateLimitLayerBuilder, Rule, key,
+};
 
 use crate::support::{Reply, quota};
 

@@ -62,9 +62,13 @@ async fn the_hook_replaces_status_and_body_and_keeps_the_headers() {
 async fn a_direct_denial_renders_as_the_layers() {
     let layer = layer(global("rule", "1/60s"));
     let from_layer = second(&layer, &[]).await;
-    let denial = layer.limiter().check(&named("rule", "1/60s"), "all").await.into_result().unwrap_err();
+    let denial =
+        layer.limiter().check(&named("rule", "1/60s"), "all").await.into_result().unwrap_err();
     let direct = Reply::read(denial.into_response()).await;
-    assert_eq!((direct.status, direct.headers, direct.body), (429, from_layer.headers, from_layer.body));
+    assert_eq!(
+        (direct.status, direct.headers, direct.body),
+        (429, from_layer.headers, from_layer.body)
+    );
 }
 
 #[tokio::test]
@@ -93,7 +97,8 @@ async fn per_ip_names_its_rule_after_the_quota() {
 #[tokio::test]
 async fn cors_outside_passes_preflights_and_decorates_denials() {
     let limit = layer(global("rule", "0/60s"));
-    let service = ServiceBuilder::new().layer(CorsLayer::permissive()).layer(limit).service(status_service());
+    let service =
+        ServiceBuilder::new().layer(CorsLayer::permissive()).layer(limit).service(status_service());
     let headers = [("origin", "https://example.com"), ("access-control-request-method", "GET")];
     for (method, status) in [(Method::OPTIONS, 200), (Method::GET, 429)] {
         let mut request = request("/", &headers);
@@ -109,7 +114,9 @@ async fn a_stream_passes_through_unbuffered_with_its_trailers() {
     let (sender, mut frames) = tokio::sync::mpsc::unbounded_channel::<Result<_, Infallible>>();
     let body = Body::new(StreamBody::new(stream::poll_fn(move |cx| frames.poll_recv(cx))));
     let body = std::sync::Mutex::new(Some(body));
-    let inner = service_fn(|_| async { Ok::<_, Infallible>(Response::new(body.lock().unwrap().take().unwrap())) });
+    let inner = service_fn(|_| async {
+        Ok::<_, Infallible>(Response::new(body.lock().unwrap().take().unwrap()))
+    });
     let response = layer(global("rule", "1/60s")).layer(inner).oneshot(get("/")).await.unwrap();
     let mut body = response.into_body();
 
@@ -128,6 +135,9 @@ async fn a_body_keeps_its_length_and_an_error_its_type() {
         _ => Err("the inner error"),
     });
     let service = layer(global("rule", "9/60s")).layer(inner);
-    assert_eq!(service.clone().oneshot(get("/")).await.unwrap().body().size_hint().exact(), Some(4));
+    assert_eq!(
+        service.clone().oneshot(get("/")).await.unwrap().body().size_hint().exact(),
+        Some(4)
+    );
     assert_eq!(service.oneshot(get("/fail")).await.unwrap_err(), "the inner error");
 }

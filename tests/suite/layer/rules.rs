@@ -14,10 +14,15 @@ fn by_header(text: &str) -> Rule {
 
 #[tokio::test]
 async fn skip_and_when_choose_the_requests() {
-    let rule = global("rule", "1/60s").when(|it| it.uri.path() != "/a").when(|it| it.uri.path() != "/b");
-    let layer = builder().rule(rule).skip(|it| it.uri.path() == "/c").skip(|it| it.uri.path() == "/d");
+    let rule =
+        global("rule", "1/60s").when(|it| it.uri.path() != "/a").when(|it| it.uri.path() != "/b");
+    let layer =
+        builder().rule(rule).skip(|it| it.uri.path() == "/c").skip(|it| it.uri.path() == "/d");
     let paths = ["/a", "/c", "/", "/", "/a", "/b", "/c", "/d"];
-    assert_eq!(layer.build().unwrap().statuses(&paths).await, [200, 200, 200, 429, 200, 200, 200, 200]);
+    assert_eq!(
+        layer.build().unwrap().statuses(&paths).await,
+        [200, 200, 200, 429, 200, 200, 200, 200]
+    );
 }
 
 #[tokio::test]
@@ -71,7 +76,8 @@ async fn keys_can_be_exempt() {
 
 #[tokio::test]
 async fn an_exempt_network_cannot_be_claimed_from_outside() {
-    let (internal, proxies) = (Networks::cidrs(["10.0.0.0/8"]).unwrap(), Proxies::cidrs(["10.0.0.1"]).unwrap());
+    let (internal, proxies) =
+        (Networks::cidrs(["10.0.0.0/8"]).unwrap(), Proxies::cidrs(["10.0.0.1"]).unwrap());
     let layer = builder().rule(global("rule", "0/60s")).exempt(internal, proxies).build().unwrap();
     for (peer, forwarded, status) in [
         ([10, 9, 9, 9], "", 200),
@@ -99,12 +105,14 @@ async fn only_rules_with_a_receipt_add_an_extension_and_outer_receipts_are_found
     let taken = async |outer: Rule, inner: Rule| {
         let handler = service_fn(async |request: Request<Body>| {
             let admission = request.extensions().get::<Admission>().cloned();
-            let taken = admission.map(|it| ["outer", "inner"].map(|name| it.take_receipt(name).is_some()));
+            let taken =
+                admission.map(|it| ["outer", "inner"].map(|name| it.take_receipt(name).is_some()));
             let mut response = status_service().oneshot(request).await?;
             response.extensions_mut().insert(taken);
             Ok::<_, std::convert::Infallible>(response)
         });
-        let response = layer(outer).layer(layer(inner).layer(handler)).oneshot(get("/")).await.unwrap();
+        let response =
+            layer(outer).layer(layer(inner).layer(handler)).oneshot(get("/")).await.unwrap();
         *response.extensions().get::<Option<[bool; 2]>>().unwrap()
     };
     let (outer, inner) = (global("outer", "9/s"), global("inner", "9/s"));
