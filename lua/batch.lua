@@ -1,12 +1,12 @@
 -- Runs a batch of operations in order. Each key is read once before and written once after.
 --
 -- KEYS are the distinct counters. ARGV[1] is a header, the distinct quotas and then the steps, and
--- the reply is a header and then a verdict and a counter for each step. src/backend/redis/wire.rs
--- describes both.
-local DEMAND, LAST_DEMAND, REFUND, RESET = 1, 2, 3, 4
+-- the reply is a header and then a verdict and a counter for each step. wire.rs and reply.rs
+-- in src/backend/redis describe them.
+local DEMAND, LAST_DEMAND, REFUND, RESET, REPEATED = 1, 2, 3, 4, 5
 local ALGORITHM_NAMES = { 'token_bucket', 'fixed_window', 'aligned_window', 'sliding_window', 'sliding_log' }
 
-local request = ARGV[1]
+local names, request = KEYS, ARGV[1]
 local expiry_margin, generation, quota_count, position
 now, expiry_margin, generation, quota_count, position = decode('<ddI4H', request)
 
@@ -21,12 +21,12 @@ for index = 1, quota_count do
   local code, period, limit, capacity, ceiling, lockout, is_shadow
   code, period, limit, capacity, ceiling, lockout, is_shadow, position = decode('<BdddddB', request, position)
   built[code] = built[code] or algorithms[ALGORITHM_NAMES[code]]()
-  quotas[index] = { algorithm = built[code], period = period, limit = limit, capacity = capacity,
-    ceiling = ceiling, lockout = lockout, is_enforced = is_shadow == 0 }
+  quotas[index] = { algorithm = built[code], summary = built[code].summary, period = period, limit = limit,
+    capacity = capacity, ceiling = ceiling, lockout = lockout, is_enforced = is_shadow == 0 }
 end
 
 -- By key index. MGET gives false for a key that is not a string, so a wrong type counts as missing.
-local values = call('MGET', unpack(KEYS))
+local values = call('MGET', unpack(names))
 local counters, changed_under = {}, {}
 local reply, reply_length = { '' }, 1
 
@@ -36,33 +36,27 @@ local function renew(key, quota)
   return counters[key]
 end
 
-local function load(key, quota)
-  local counter = quota.algorithm.load(KEYS[key], values[key], quota)
-  if counter and is_whole(counter.written, EXACT) and is_whole(counter.locked_until, 1.5 * EXACT) then
-    counters[key] = counter
-    return counter
-  end
-  return renew(key, quota)
-end
-
 local function report(key, quota, fits, need)
-  local algorithm = quota.algorithm
   local value = values[key]
-  if algorithm.summary then
-    value = algorithm.summary(counters[key], quota, fits and 0 or need)
+  if quota.summary then
+    value = quota.summary(counters[key], quota, fits and 0 or need)
     if counters[key].is_damaged then changed_under[key] = quota end
   elseif not value then
-    value = algorithm.value(counters[key])
+    value = quota.algorithm.value(counters[key])
     values[key] = value
   end
   reply[reply_length + 1], reply[reply_length + 2] = fits and '\1' or '\0', value
   reply_length = reply_length + 2
 end
 
+local function has_room(counter, quota, at, need)
+  return need == 0
+    or (at >= counter.locked_until and quota.algorithm.is_within(counter, quota, at, quota.capacity - need))
+end
+
 -- "admitted" is the verdict on the whole request.
-local function apply(key, quota, need, take, fits, admitted)
+local function apply(key, quota, at, need, take, fits, admitted)
   local counter = counters[key]
-  local at = now > counter.written and now or counter.written
   if fits and admitted and take > 0 and quota.ceiling > 0 then
     if need == 0 and not quota.algorithm.is_within(counter, quota, at, quota.ceiling - take) then
       counter.generation = (counter.generation + 1) % 2 ^ 32
@@ -72,7 +66,6 @@ local function apply(key, quota, need, take, fits, admitted)
   elseif not fits and quota.lockout > 0 and at >= counter.locked_until then
     counter.locked_until, values[key], changed_under[key] = at + quota.lockout, false, quota
   end
-  report(key, quota, fits, need)
 end
 
 -- The demands of one request wait here until its last has been judged.
@@ -83,24 +76,42 @@ while position <= request_bytes do
   local step, key, quota, need, take
   step, key, quota, need, take, position = decode('<BHHdd', request, position)
   quota = quotas[quota]
-  local counter = counters[key] or load(key, quota)
-  local at = now > counter.written and now or counter.written
+  local counter = counters[key]
+  if not counter then
+    counter = quota.algorithm.load(names[key], values[key], quota) or renew(key, quota)
+    counters[key] = counter
+  end
+  local at = counter.written
+  if at < now then at = now end
 
   if step <= LAST_DEMAND then
-    local fits = need == 0
-      or (at >= counter.locked_until and quota.algorithm.is_within(counter, quota, at, quota.capacity - need))
+    local fits = has_room(counter, quota, at, need)
     if not fits and quota.is_enforced then admitted = false end
     if step == DEMAND then
       waiting_count = waiting_count + 1
-      waiting[waiting_count] = { key, quota, need, take, fits }
+      waiting[waiting_count] = { key, quota, at, need, take, fits }
     else
       for index = 1, waiting_count do
-        local demand = waiting[index]
-        apply(demand[1], demand[2], demand[3], demand[4], demand[5], admitted)
+        local key, quota, at, need, take, fits = unpack(waiting[index])
+        apply(key, quota, at, need, take, fits, admitted)
+        report(key, quota, fits, need)
       end
-      apply(key, quota, need, take, fits, admitted)
+      apply(key, quota, at, need, take, fits, admitted)
+      report(key, quota, fits, need)
       waiting_count, admitted = 0, true
     end
+  elseif step == REPEATED then
+    local count, fitted = 0, 0
+    count, position = decode('<H', request, position)
+    report(key, quota, true)
+    while fitted < count do
+      local fits = has_room(counter, quota, at, need)
+      apply(key, quota, at, need, take, fits, fits)
+      if not fits then break end
+      fitted = fitted + 1
+    end
+    reply_length = reply_length + 1
+    reply[reply_length] = encode('<H', fitted)
   elseif step == REFUND then
     local charged_generation, charged_at, total_after_charge
     charged_generation, charged_at, total_after_charge, position = decode('<I4dd', request, position)
@@ -117,10 +128,10 @@ while position <= request_bytes do
 end
 
 local has_written = false
-for key = 1, #KEYS do
+for key = 1, #names do
   local quota = changed_under[key]
   if quota then
-    local name, counter, algorithm = KEYS[key], counters[key], quota.algorithm
+    local name, counter, algorithm = names[key], counters[key], quota.algorithm
     local expires = algorithm.expires(counter, quota)
     if expires < counter.locked_until then expires = counter.locked_until end
     -- Only a damaged value could reach the cap, past which Redis would refuse the expiry.
@@ -132,7 +143,7 @@ for key = 1, #KEYS do
       algorithm.save(counter, name, not has_written)
       call('PEXPIRE', name, millis)
     else
-      call('SET', name, values[key], 'PX', millis)
+      call('SET', name, values[key] or algorithm.value(counter), 'PX', millis)
     end
     has_written = true
   end

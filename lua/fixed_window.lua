@@ -10,7 +10,8 @@ function algorithms.fixed_window(is_aligned)
   function window.load(_, value, quota)
     if not value or #value ~= BYTES then return nil end
     local generation, written, locked_until, ends, units = decode(FORMAT, value)
-    if is_whole(ends, written + quota.period) and is_whole(units, MAX_USED) then
+    if are_times(written, locked_until) and is_whole(ends, written + quota.period)
+      and is_whole(units, MAX_USED) then
       return { generation = generation, written = written, locked_until = locked_until,
         ends = ends, units = units }
     end

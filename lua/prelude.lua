@@ -29,6 +29,12 @@ local function is_whole(number, at_most)
   return number >= 0 and number <= at_most and number % 1 == 0
 end
 
+-- For the two times that every stored value begins with.
+local function are_times(written, locked_until)
+  return written >= 0 and written <= EXACT and written % 1 == 0
+    and (locked_until == 0 or is_whole(locked_until, 1.5 * EXACT))
+end
+
 -- The quotient and remainder of a * b / divisor, exact even where a * b is not. A quotient past
 -- 2^53 is approximate, which does no harm: it exceeds everything that it is compared with.
 local function muldiv(a, b, divisor)

@@ -68,7 +68,9 @@ function algorithms.sliding_log()
     if type(trailer) == 'table' and not trailer.err:find('WRONGTYPE') then error(trailer) end
     if type(trailer) ~= 'string' or #trailer ~= TRAILER_BYTES then return nil end
     local generation, written, locked_until, total, newest = decode(TRAILER, trailer)
-    if not (is_whole(total, EXACT - 1) and is_whole(newest, written)) then return nil end
+    if not (are_times(written, locked_until) and is_whole(total, EXACT - 1) and is_whole(newest, written)) then
+      return nil
+    end
 
     local length = call('LLEN', key) - 1
     local counter = { generation = generation, written = written, locked_until = locked_until,

@@ -20,7 +20,7 @@ function algorithms.sliding_window()
   function window.load(_, value)
     if not value or #value ~= BYTES then return nil end
     local generation, written, locked_until, previous, current = decode(FORMAT, value)
-    if is_whole(previous, MAX_USED) and is_whole(current, MAX_USED) then
+    if are_times(written, locked_until) and is_whole(previous, MAX_USED) and is_whole(current, MAX_USED) then
       return { generation = generation, written = written, locked_until = locked_until,
         previous = previous, current = current }
     end

@@ -10,7 +10,15 @@ function algorithms.token_bucket()
     return units, fraction
   end
 
+  -- It refills at the larger of the caller's limit and the limit at its last charge.
   local function drained(counter, rate, period, at)
+    if rate < counter.limit then rate = counter.limit end
+    local level, refill = counter.units * period + counter.fraction, (at - counter.written) * rate
+    if level < EXACT then
+      if refill >= level then return 0, 0 end
+      local fraction = (level - refill) % period
+      return (level - refill - fraction) / period, fraction
+    end
     local units, fraction = muldiv(at - counter.written, rate, period)
     return minus(counter.units, counter.fraction, units, fraction, period)
   end
@@ -23,9 +31,9 @@ function algorithms.token_bucket()
   function bucket.load(_, value, quota)
     if not value or #value ~= BYTES then return nil end
     local generation, written, locked_until, units, fraction, limit, total = decode(FORMAT, value)
-    if is_whole(units, MAX_USED) and is_whole(fraction, quota.period - 1)
-      and is_whole(limit, MAX_USED) and is_whole(total, EXACT)
-      and (limit > 0 or units + fraction == 0) then
+    if are_times(written, locked_until) and is_whole(units, MAX_USED)
+      and is_whole(fraction, quota.period - 1) and is_whole(total, EXACT)
+      and (limit == quota.limit or is_whole(limit, MAX_USED)) and (limit > 0 or units + fraction == 0) then
       return { generation = generation, written = written, locked_until = locked_until,
         units = units, fraction = fraction, limit = limit, total = total }
     end
@@ -33,14 +41,14 @@ function algorithms.token_bucket()
 
   function bucket.is_within(counter, quota, at, most)
     if counter.units < most then return true end
-    local units, fraction = drained(counter, max(counter.limit, quota.limit), quota.period, at)
+    local units, fraction = drained(counter, quota.limit, quota.period, at)
     return units < most or (units == most and fraction == 0)
   end
 
   function bucket.take(counter, quota, at, taken)
     local units, fraction = counter.units, counter.fraction
     if at > counter.written then
-      units, fraction = drained(counter, max(counter.limit, quota.limit), quota.period, at)
+      units, fraction = drained(counter, quota.limit, quota.period, at)
     end
     if taken > MAX_USED then taken = MAX_USED end
     local total = counter.total + taken
@@ -70,7 +78,9 @@ function algorithms.token_bucket()
   end
 
   function bucket.expires(counter, quota)
-    if counter.units + counter.fraction == 0 then return 0 end
+    local level = counter.units * quota.period + counter.fraction
+    if level == 0 then return 0 end
+    if level < EXACT then return counter.written + ceil(level / counter.limit) end
     local time, remainder = muldiv(counter.units, quota.period, counter.limit)
     return counter.written + time + ceil((remainder + counter.fraction) / counter.limit)
   end

@@ -53,27 +53,18 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-// Each group imports only from those above it.
+mod algorithm;
+mod backend;
 mod clock;
+mod decision;
 mod error;
 mod identity;
-mod quota;
-
-mod limit;
-
-mod decision;
-
-mod algorithm;
-
-mod backend;
-
-mod limiter;
-
 pub mod key;
-
-mod response;
-
 mod layer;
+mod limit;
+mod limiter;
+mod quota;
+mod response;
 #[cfg(feature = "test-util")]
 pub mod test_util;
 

@@ -1,7 +1,7 @@
 //! Whom a counter counts.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
@@ -169,8 +169,9 @@ macro_rules! key_from {
 }
 
 key_from!(&Key => |key| key.clone());
-key_from!(&str, String, &String => |text| Self::part(Source::Text, text.as_bytes()));
-key_from!(&[u8], Vec<u8> => |bytes| Self::part(Source::Text, bytes.as_ref()));
+key_from!(&str, String, &String, Box<str>, Arc<str>, Cow<'_, str> => |text| Self::part(Source::Text, text.as_bytes()));
+key_from!(&[u8] => |bytes| Self::part(Source::Text, bytes));
+key_from!(Vec<u8> => |bytes| bytes.as_slice().into());
 key_from!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize => |number| {
     Self::part(Source::Integer, itoa::Buffer::new().format(number).as_bytes())
 });

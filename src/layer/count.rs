@@ -14,12 +14,26 @@ use crate::response::ResponseStatus;
 /// error. gRPC-Web hides its status in the body, so put the limiter inside the gRPC-Web layer.
 ///
 /// ```
-/// use std::time::Duration;
-/// use tower_quota::{Count, Quota, Rule, key};
+/// use axum::http::{Request, StatusCode};
+/// use axum::{Router, body::Body, routing::get};
+/// use tower::ServiceExt;
+/// use tower_quota::{Count, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
 ///
-/// let guesses = Rule::new("failed-logins", Quota::per_hour(5), key::peer_ip())
-///     .count(Count::when(|status| status.http() == 401))
-///     .lockout(Duration::from_secs(900));
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let guesses = Rule::new("guesses", Quota::per_hour(1), key::constant("all"))
+///     .count(Count::when(|status| status.http() == 401));
+/// let app = Router::new()
+///     .route("/right", get(StatusCode::OK))
+///     .route("/wrong", get(StatusCode::UNAUTHORIZED))
+///     .layer(RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(guesses).build()?);
+///
+/// for (path, status) in [("/right", 200), ("/right", 200), ("/wrong", 401), ("/right", 429)] {
+///     let response = app.clone().oneshot(Request::get(path).body(Body::empty())?).await?;
+///     assert_eq!(response.status(), status);
+/// }
+/// # Ok(())
+/// # }
 /// ```
 #[derive(Clone, Default)]
 #[must_use]

@@ -38,8 +38,10 @@ pub enum OnMissingKey {
 /// [`quota_from`](Self::quota_from), [`cost_from`](Self::cost_from).
 ///
 /// ```
-/// use tower_quota::{Quota, Rule, key};
+/// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
 ///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// #[derive(Clone)]
 /// struct Account {
 ///     id: u64,
@@ -50,6 +52,14 @@ pub enum OnMissingKey {
 ///     .when(|request| !request.method.is_safe())
 ///     .quota_from(|request, _key| request.extensions.get::<Account>()?.hourly)
 ///     .cost_from(|request| if request.uri.path() == "/import" { 10 } else { 1 });
+/// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(rule).build()?;
+///
+/// let paying = Account { id: 7, hourly: Some(Quota::per_hour(5_000)) };
+/// let (head, ()) = http::Request::post("/import").extension(paying).body(())?.into_parts();
+/// let decision = layer.explain(&head).await?;
+/// assert_eq!((decision.outcomes()[0].cost(), decision.remaining()), (10, Some(5_000)));
+/// # Ok(())
+/// # }
 /// ```
 #[derive(Clone)]
 #[must_use]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use quick_cache::sync::Cache;
 
@@ -20,6 +20,8 @@ pub(super) struct DenialCache {
     denials: Cache<Fingerprint, Arc<Remembered>>,
     /// How often this process has written to the counters of each stripe.
     writes: Box<[AtomicU32]>,
+    /// When the last denial ends. While nobody is denied, no request need look.
+    all_valid_until: AtomicU64,
 }
 
 struct Remembered {
@@ -38,8 +40,6 @@ struct Remembered {
 
 /// How things stood before the backend was asked.
 pub(super) struct Miss {
-    /// `None` if the cache is not for this request.
-    request: Option<Fingerprint>,
     asked_at: Micros,
     writes: u32,
 }
@@ -47,25 +47,23 @@ pub(super) struct Miss {
 impl DenialCache {
     pub(super) fn new(at_most: Micros) -> Self {
         let writes = (0..STRIPES).map(|_| AtomicU32::new(0)).collect();
-        Self { at_most, denials: Cache::new(CAPACITY), writes }
+        Self { at_most, denials: Cache::new(CAPACITY), writes, all_valid_until: 0.into() }
     }
 
     /// Fills in the outcomes and returns the time, if the same request was denied a moment ago.
     pub(super) fn recall(&self, outcomes: &mut [Outcome], now: Micros) -> Result<Micros, Miss> {
         let stripe = |outcome: &Outcome| self.stripe(outcome.counter).load(SeqCst);
         let writes = outcomes.iter().map(stripe).fold(0, u32::wrapping_add);
-        // A peek is asked in order to learn the present state.
-        let is_peek = outcomes.iter().any(|outcome| outcome.demand.is_peek);
-        let request = (self.at_most > 0 && !is_peek).then(|| fingerprint(outcomes));
+        let miss = Miss { asked_at: now, writes };
+        if now >= self.all_valid_until.load(SeqCst) || is_peek(outcomes) {
+            return Err(miss);
+        }
         let is_usable = |denial: &Arc<Remembered>| {
             denial.writes == writes
                 && (denial.received_at..denial.valid_until).contains(&now)
                 && (now < denial.refresh_from || denial.is_being_refreshed.swap(true, SeqCst))
         };
-        let Some(denial) = request.and_then(|request| self.denials.get(&request)).filter(is_usable)
-        else {
-            return Err(Miss { request, asked_at: now, writes });
-        };
+        let denial = self.denials.get(&fingerprint(outcomes)).filter(is_usable).ok_or(miss)?;
         let elapsed = now - denial.received_at;
         for (outcome, reading) in outcomes.iter_mut().zip(&denial.readings) {
             outcome.reading = reading.after(elapsed);
@@ -88,9 +86,12 @@ impl DenialCache {
                 self.forget(counter);
             }
         }
-        let Some(request) = miss.request else { return };
         // If a write has overtaken this reply, `miss.writes` is behind and the denial is never used.
-        if admitted || outcomes.iter().any(Outcome::is_fallback) {
+        if admitted
+            || self.at_most == 0
+            || is_peek(outcomes)
+            || outcomes.iter().any(Outcome::is_fallback)
+        {
             return;
         }
 
@@ -105,7 +106,8 @@ impl DenialCache {
             is_being_refreshed: AtomicBool::new(false),
             writes: miss.writes,
         };
-        self.denials.insert(request, Arc::new(denial));
+        self.all_valid_until.fetch_max(denial.valid_until, SeqCst);
+        self.denials.insert(fingerprint(outcomes), Arc::new(denial));
     }
 
     /// Voids every denial that involves the counter, and every one that is on its way.
@@ -116,6 +118,11 @@ impl DenialCache {
     fn stripe(&self, counter: Fingerprint) -> &AtomicU32 {
         &self.writes[counter.0[0] as usize % STRIPES]
     }
+}
+
+/// A peek is asked in order to learn the present state.
+fn is_peek(outcomes: &[Outcome]) -> bool {
+    outcomes.iter().any(|outcome| outcome.demand.is_peek)
 }
 
 /// For how long asking again would get the same verdict from this limit, and start no lockout.

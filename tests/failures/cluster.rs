@@ -2,7 +2,7 @@ use tower_quota::{Charge, Limiter, RedisBackend};
 
 use crate::drill::{DEADLINE, Drill};
 use crate::relay::Relay;
-use crate::support::{Cluster, Port, Server, limit, named, patient};
+use crate::support::{Cluster, Port, Server, documented_acl, limit, named, patient};
 
 fn key_on(cluster: &Cluster, node: usize) -> u32 {
     cluster.keys_on(node).next().unwrap()
@@ -52,7 +52,10 @@ async fn counts_stay_exact_while_a_slot_moves() {
 #[tokio::test(flavor = "multi_thread")]
 async fn several_limits_and_refunds_stay_exact_while_a_slot_moves() {
     let cluster = Cluster::start();
-    let (key, limiter) = (key_on(&cluster, 0), patient(cluster.backend()).await);
+    let acl = format!("{} +ping +asking +cluster|slots", documented_acl());
+    cluster.nodes.iter().for_each(|node| node.run(&acl));
+    let limiter = patient(cluster.backend().username("limiter").password("secret")).await;
+    let key = key_on(&cluster, 0);
     let (old, new) = (named("old", "100/366d fixed-window"), named("new", "100/366d fixed-window"));
     let reserve = async |limit| {
         let admission = limiter.reserve([Charge::new(limit, key).cost(10)]).await.unwrap();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 use tower_quota::{Charge, Limit, Limiter, RedisBuilder};
 
-use crate::support::{named, until};
+use crate::support::{ALGORITHMS, named, until};
 
 /// Above the default, so that a busy machine does not pass for a fault.
 pub(crate) const DEADLINE: Duration = Duration::from_millis(400);
@@ -123,7 +123,9 @@ async fn client(
     let hot = named("hot", &format!("{HOT_QUOTA}/day sliding-log"));
     while !*stop.borrow() {
         let one_off = named(&format!("one-off-{}", fastrand::u64(..)), "9/60s");
-        for limit in [&hot, &meter(), &one_off] {
+        let algorithm = ALGORITHMS[fastrand::usize(..ALGORITHMS.len())];
+        let victim = named("victim", &format!("1000000/366d {algorithm}"));
+        for limit in [&hot, &meter(), &one_off, &victim] {
             let asked = Instant::now();
             let decision = limiter.check_all([Charge::new(limit, key)]).await;
             let (waited, mut record) = (asked.elapsed(), record.lock().unwrap());

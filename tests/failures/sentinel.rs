@@ -1,7 +1,7 @@
 use tower_quota::{RedisBackend, RedisBuilder};
 
 use crate::drill::Drill;
-use crate::support::{Example, Port, Server, block_until, named, patient};
+use crate::support::{Example, Port, Server, block_until, documented_acl, named, patient};
 
 /// The data nodes have an ACL user, and the sentinel a password of its own.
 struct Deployment {
@@ -12,10 +12,10 @@ struct Deployment {
 
 impl Deployment {
     fn start() -> Self {
-        const USER: &str = "user app on >data-secret ~* +@all";
-        let primary = Server::with(USER);
+        let user = documented_acl().replace("ACL SETUSER", "user") + " +role +select";
+        let primary = Server::with(&user);
         let address = format!("127.0.0.1 {}", primary.port.number);
-        let replica = Server::with(&format!("{USER}\nreplicaof {address}"));
+        let replica = Server::with(&format!("{user}\nreplicaof {address}"));
         block_until("the replica is in step", || {
             replica.info_has("INFO replication", "master_link_status:up")
         });
@@ -35,10 +35,7 @@ impl Deployment {
     fn backend(&self, down: &Port) -> RedisBuilder {
         let url = |port| format!("redis://watcher:sentinel-secret@127.0.0.1:{port}");
         let sentinels = [url(down.number), url(self.sentinel.port.number)];
-        RedisBackend::sentinel(sentinels, "main")
-            .username("app")
-            .password("data-secret")
-            .database(2)
+        RedisBackend::sentinel(sentinels, "main").username("limiter").password("secret").database(2)
     }
 
     fn wait_for_promotion(&self) {

@@ -63,11 +63,13 @@ async fn counts_stay_exact_through_script_flushes() {
 async fn keys_are_damaged() {
     let server = Server::start();
     let drill = Drill::running(server.backend(), 0).await;
-    for damage in ["SET _ junk", "RPUSH _ junk", "PERSIST _"] {
-        for key in server.keys().iter().filter(|key| key.contains("one-off")).take(5) {
-            server.try_run::<()>(&damage.replace('_', key)).ok();
-        }
-        drill.keep_going().await;
+    let victims = || server.keys().into_iter().filter(|key| key.contains(":victim:"));
+    until("each algorithm has a key", async || victims().count() == 5).await;
+    for damage in ["SET _ junk", "SUNIONSTORE _ junk", "PERSIST _"] {
+        server.run("SADD junk member");
+        victims().for_each(|key| server.run(&damage.replace('_', &key)));
+        let is_mended = |key| server.get::<i64>(&format!("PTTL {key}")) > 0;
+        until("traffic mends them", async || victims().all(is_mended)).await;
     }
     assert_eq!(drill.finish().await, 0);
 }

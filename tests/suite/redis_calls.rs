@@ -6,17 +6,10 @@ use futures_util::{FutureExt, future::join_all};
 use tower_quota::{Charge, Clock, Limiter, RedisBackend};
 
 use crate::support::{
-    ALGORITHMS, PATIENCE, Port, Server, block_until, limit, named, patient, until,
+    ALGORITHMS, PATIENCE, Port, Server, block_until, documented_acl, limit, named, patient, until,
 };
 
-/// The smallest ACL, as the operations page gives it.
-fn documented_acl() -> String {
-    let page = include_str!("../../docs/operations.md");
-    let line = page.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
-    line.to_owned()
-}
-
-async fn exercise_every_command(limiter: &Limiter) -> Result<(), tower_quota::Error> {
+async fn exercise_every_command(limiter: &Limiter) -> Result<(), Box<dyn std::error::Error>> {
     for algorithm in ALGORITHMS {
         let limit = limit(&format!("5/1h {algorithm}"));
         let admission = limiter.reserve([Charge::new(&limit, "ada")]).await.unwrap();
@@ -24,7 +17,7 @@ async fn exercise_every_command(limiter: &Limiter) -> Result<(), tower_quota::Er
         admission.take_receipt("limit").unwrap().settle(0).await?;
         limiter.reset(&limit, "ada").await?;
         if admission.decision().is_fallback() || later.iter().any(|it| it.is_fallback()) {
-            return Err("a fallback".parse::<tower_quota::Quota>().unwrap_err());
+            return Err("a decision fell back".into());
         }
     }
     Ok(())
@@ -141,7 +134,7 @@ async fn the_documented_acl_is_enough_and_nothing_in_it_is_spare() {
         let redis = server.backend().username("limiter").password("secret").deadline(PATIENCE);
         exercise_every_command(&Limiter::new(redis.connect().await?)).await
     };
-    works(&acl).await.unwrap();
+    works(acl).await.unwrap();
     for command in acl.split(' ').filter(|word| word.starts_with('+')) {
         let without = format!("{acl} {}", command.replace('+', "-"));
         assert!(works(&without).await.is_err(), "{command} is not needed");

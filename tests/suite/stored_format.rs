@@ -152,6 +152,8 @@ async fn a_key_expires_when_its_quota_is_whole_and_denials_leave_it_alone() {
         let limit = limit(&format!("2/366d {algorithm}"));
         assert!(limiter.check(&limit, 1).await.is_admitted());
         let last = limiter.check(&limit, 1).await;
+        // Redis counts the expiry from the write, which comes a moment after the script's time.
+        let moment = last.time().elapsed().unwrap_or_default().as_millis() as i64 + 2;
         let key = &server.keys()[0];
         let stored = read(&server, key);
         assert!(!limiter.check(&limit, 1).await.is_admitted());
@@ -162,7 +164,7 @@ async fn a_key_expires_when_its_quota_is_whole_and_denials_leave_it_alone() {
         let before = millis(SystemTime::now());
         let left: i64 = server.get(&format!("PTTL {key}"));
         let after = millis(SystemTime::now());
-        assert!(before + left <= whole + 1 && whole <= after + left, "{algorithm}");
+        assert!(before + left <= whole + moment && whole <= after + left, "{algorithm}");
     }
 }
 

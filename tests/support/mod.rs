@@ -40,6 +40,12 @@ pub(crate) fn named(name: &str, text: &str) -> Limit {
     Limit::new(name, quota(text)).unwrap()
 }
 
+/// The command that the operations page gives for the user `limiter`, whose password is `secret`.
+pub(crate) fn documented_acl() -> &'static str {
+    let page = include_str!("../../docs/operations.md");
+    page.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap()
+}
+
 pub(crate) fn seconds(seconds: f64) -> Duration {
     Duration::from_micros((seconds * 1e6).round() as u64)
 }

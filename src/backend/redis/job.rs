@@ -9,7 +9,7 @@ use crate::backend::{Answer, Failure, Operation, PendingAnswer};
 use crate::decision::Ticket;
 use crate::identity::KeyId;
 use crate::limit::Demand;
-use crate::quota::Quota;
+use crate::quota::{Algorithm, Quota};
 
 /// Changes whenever a stored value does, so that two formats never share a key.
 const FORMAT_VERSION: &str = "1";
@@ -76,6 +76,16 @@ impl Job {
         let (deadline, answer) = (Instant::now(), oneshot::channel().0);
         let steps = [step].into();
         Self { action: Action::Decide, steps, tag, deadline, is_wanted_unawaited: true, answer }
+    }
+
+    /// Whether the two can go as one step with a count, which makes a hot key cheap for Redis. The
+    /// reply to that is replayed here, which a log's summary does not allow.
+    pub(super) fn is_repeated_by(&self, next: &Self) -> bool {
+        let ([step], [next_step]) = (&self.steps[..], &next.steps[..]) else { return false };
+        matches!((self.action, next.action), (Action::Decide, Action::Decide))
+            && step.redis_key == next_step.redis_key
+            && step.demand == next_step.demand
+            && step.demand.quota.algorithm != Algorithm::SlidingLog
     }
 
     pub(super) fn is_wanted(&self, now: Instant) -> bool {

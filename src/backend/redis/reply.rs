@@ -2,7 +2,8 @@
 //!
 //! It is one string: the time, a byte that says whether anything was written, and then for each
 //! step a byte that says whether it fitted and the counter as it then stood. A counter is its stored
-//! value, or for a log a summary.
+//! value, or for a log a summary. For a repeated demand it is the counter as it stood before, and a
+//! u16 that says how many fitted.
 
 use bytes::Buf;
 
@@ -28,20 +29,43 @@ pub(super) fn parse(mut bytes: &[u8], jobs: &[Job]) -> Option<Reply> {
     let now = number(bytes, EXACT)?;
     let has_written = bytes.try_get_u8().ok()? == 1;
     let mut answers = Vec::with_capacity(jobs.len());
-    for job in jobs {
-        let readings = job.steps.iter().map(|step| reading(bytes, &step.demand, now));
-        answers.push(Answer { now, readings: readings.collect::<Option<_>>()? });
+    for run in jobs.chunk_by(Job::is_repeated_by) {
+        if let [job] = run {
+            let readings = job.steps.iter().map(|step| reading(bytes, &step.demand, now));
+            answers.push(Answer { now, readings: readings.collect::<Option<_>>()? });
+        } else {
+            let readings = replayed(bytes, &run[0].steps[0].demand, now)?.take(run.len());
+            answers.extend(readings.map(|reading| Answer { now, readings: [reading].into() }));
+        }
     }
     bytes.is_empty().then_some(Reply { has_written, answers })
 }
 
 fn reading(bytes: &mut &[u8], demand: &Demand, now: u64) -> Option<Reading> {
+    let (fits, counter) = verdict_and_counter(bytes, &demand.quota)?;
+    Some(counter.read(demand, fits, now))
+}
+
+fn replayed<'a>(
+    bytes: &mut &[u8],
+    demand: &'a Demand,
+    now: u64,
+) -> Option<impl Iterator<Item = Reading> + use<'a>> {
+    let (_, mut counter) = verdict_and_counter(bytes, &demand.quota)?;
+    let fitted = usize::from(bytes.try_get_u16_le().ok()?);
+    Some((0..).map(move |index| {
+        let fits = index < fitted;
+        counter.apply(demand, fits, fits, now);
+        counter.read(demand, fits, now)
+    }))
+}
+
+fn verdict_and_counter(bytes: &mut &[u8], quota: &Quota) -> Option<(bool, Counter)> {
     let fits = bytes.try_get_u8().ok()? == 1;
     let generation = bytes.try_get_u32_le().ok()?;
     let written = number(bytes, EXACT)?;
     let locked_until = number(bytes, 2 * EXACT)?;
-    let state = state(bytes, &demand.quota)?;
-    Some(Counter { generation, written, locked_until, state }.read(demand, fits, now))
+    Some((fits, Counter { generation, written, locked_until, state: state(bytes, quota)? }))
 }
 
 fn state(bytes: &mut &[u8], quota: &Quota) -> Option<State> {
@@ -82,8 +106,11 @@ pub(crate) fn exercise_reply(bytes: &[u8]) -> Option<Reading> {
     let period = std::time::Duration::from_millis(1 << (period % 35));
     let quota = Quota::new((1 << (limit % 52)) - 1, period).ok()?;
     let quota = quota.with_algorithm(Algorithm::ALL[usize::from(algorithm) % Algorithm::ALL.len()]);
-    let demand = Demand::plain(quota, 1 << (need % 64), 0);
+    let demand = Demand::plain(quota, 1 << (need % 64), 1 << (need % 64));
     let now = number(&mut bytes, EXACT)?;
+    if quota.algorithm != Algorithm::SlidingLog {
+        replayed(&mut { bytes }, &demand, now).into_iter().flatten().take(3).for_each(drop);
+    }
     reading(&mut bytes, &demand, now)
 }
 

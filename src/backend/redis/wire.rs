@@ -9,6 +9,7 @@
 //! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout, u8 shadow |
 //! | each step | u8 kind, u16 key number, u16 quota number, need, take |
 //! | after a refund | u32 generation, instant of the charge, running total after it |
+//! | after a repeated demand | u16 count |
 //!
 //! This format never outlives a call, so it can change freely. [`super::reply`] reads the answer.
 
@@ -26,6 +27,7 @@ const DEMAND: u8 = 1;
 const LAST_DEMAND: u8 = 2;
 const REFUND: u8 = 3;
 const RESET: u8 = 4;
+const REPEATED: u8 = 5;
 
 pub(super) struct Request<'a> {
     pub(super) keys: Vec<&'a str>,
@@ -36,11 +38,13 @@ pub(super) struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub(super) fn new(jobs: &'a [Job], supplied_clock: Option<&Clock>) -> Self {
-        let (mut keys, mut quotas) = (Numbering::default(), Numbering::default());
+        let (mut keys, mut quotas) = (Numbering::expecting(jobs.len()), Numbering::expecting(1));
         let mut steps = Vec::with_capacity(jobs.len() * 24);
-        for job in jobs {
+        for run in jobs.chunk_by(Job::is_repeated_by) {
+            let job = &run[0];
             for (index, step) in job.steps.iter().enumerate() {
                 steps.put_u8(match job.action {
+                    Action::Decide if run.len() > 1 => REPEATED,
                     Action::Decide if index + 1 < job.steps.len() => DEMAND,
                     Action::Decide => LAST_DEMAND,
                     Action::Refund(_) => REFUND,
@@ -53,6 +57,8 @@ impl<'a> Request<'a> {
                 if let Action::Refund(ticket) = job.action {
                     steps.put_u32_le(ticket.generation);
                     put_numbers(&mut steps, [ticket.at, ticket.total]);
+                } else if run.len() > 1 {
+                    steps.put_u16_le(run.len() as u16);
                 }
             }
         }
@@ -102,15 +108,13 @@ struct Numbering<T> {
     numbers: HashMap<T, u16>,
 }
 
-impl<T> Default for Numbering<T> {
-    fn default() -> Self {
-        Self { in_order: Vec::new(), numbers: HashMap::new() }
-    }
-}
-
 impl<T: Copy + Eq + Hash> Numbering<T> {
+    fn expecting(count: usize) -> Self {
+        Self { in_order: Vec::with_capacity(count), numbers: HashMap::with_capacity(count) }
+    }
+
     fn number(&mut self, value: T) -> u16 {
-        // Most batches have one quota, and a hot key fills a batch alone.
+        // Most batches have one quota.
         if self.in_order.last() == Some(&value) {
             return self.in_order.len() as u16;
         }

@@ -309,7 +309,9 @@ async fn a_batch_equals_its_operations_in_order() {
     let limiter =
         |kind: Kind| kind.limiter(Some(clock.clone())).denial_cache(Duration::ZERO).build();
     let limiters = [Kind::Memory, Kind::Redis].map(limiter);
-    for limit in super::each_algorithm("20/10s") {
+    let locking = |limit: Limit| limit.lockout(Duration::from_secs(2));
+    for limit in super::each_algorithm("20/10s").chain(super::each_algorithm("20/11s").map(locking))
+    {
         let mut histories = Vec::new();
         for limiter in &limiters {
             let (mut rng, mut receipts, mut history) =
