@@ -103,3 +103,21 @@ impl Tally for SlidingLog {
         self.entries.back().map_or(0, |newest| newest.at + period)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::algorithm::Counter;
+    use crate::limit::Limit;
+
+    #[test]
+    fn a_log_holds_no_more_entries_than_its_limit() {
+        let demand =
+            Limit::new("log", "100/60s sliding-log".parse().unwrap()).unwrap().demand(1, false);
+        let mut counter = Counter::new(demand.quota.algorithm, 0, 0);
+        for now in (0..50_000).map(|request| request * 1_000) {
+            let fits = counter.fits(&demand, now);
+            counter.apply(&demand, fits, fits, now);
+        }
+        assert_eq!(counter.log_entries(), 100);
+    }
+}

@@ -48,6 +48,19 @@ impl Outcome {
         Self::new(limit, key, counter, cost, limit.demand(cost, afterwards), Reading::default())
     }
 
+    /// An outcome whose key, counter and cost are yet to be put in.
+    #[inline(always)]
+    pub(crate) fn keyless(limit: &Limit) -> Self {
+        Self::new(
+            limit,
+            Key::missing(),
+            limit.fingerprint,
+            1,
+            limit.demand(1, false),
+            Reading::default(),
+        )
+    }
+
     /// The limit's name.
     pub fn name(&self) -> &str {
         self.name.as_str()

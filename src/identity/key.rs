@@ -109,6 +109,11 @@ impl Key {
         Self(SmallVec::from_buf_and_len(framed, 2 + bytes.len()))
     }
 
+    #[inline(always)]
+    pub(crate) fn missing() -> Self {
+        Self::part(Source::Missing, b"")
+    }
+
     fn long_part(source: Source, bytes: &[u8]) -> Self {
         let mut key = Self(SmallVec::with_capacity(bytes.len() + 10));
         key.push(source, bytes);

@@ -8,7 +8,8 @@ use super::NoPeer;
 use crate::error::Error;
 use crate::identity::Key;
 
-type Extract = dyn Fn(&Parts) -> Result<Option<Key>, NoPeer> + Send + Sync;
+/// Overwrites the key and returns true, if the request has one. A key is too large to return cheaply.
+type Extract = dyn Fn(&Parts, &mut Key) -> Result<bool, NoPeer> + Send + Sync;
 
 /// Takes a [`Key`] from a request's head. The functions of [this module](super) make them.
 #[derive(Clone)]
@@ -23,7 +24,10 @@ impl Extractor {
     pub(super) fn new(
         extract: impl Fn(&Parts) -> Result<Option<Key>, NoPeer> + Send + Sync + 'static,
     ) -> Self {
-        Self { extract: Arc::new(extract), fault: None }
+        let in_place = move |request: &Parts, key: &mut Key| {
+            Ok(extract(request)?.map(|found| *key = found).is_some())
+        };
+        Self { extract: Arc::new(in_place), fault: None }
     }
 
     pub(super) fn invalid(fault: Error) -> Self {
@@ -61,9 +65,15 @@ impl Extractor {
         }
     }
 
+    fn key_of(&self, request: &Parts) -> Result<Option<Key>, NoPeer> {
+        let mut key = Key::missing();
+        Ok(self.fill(request, &mut key)?.then_some(key))
+    }
+
+    /// Leaves `key` alone, and returns false, if the request has none.
     #[inline]
-    pub(crate) fn key_of(&self, request: &Parts) -> Result<Option<Key>, NoPeer> {
-        (self.extract)(request)
+    pub(crate) fn fill(&self, request: &Parts, key: &mut Key) -> Result<bool, NoPeer> {
+        (self.extract)(request, key)
     }
 }
 

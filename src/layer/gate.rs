@@ -6,13 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{Response, request::Parts};
-use smallvec::SmallVec;
 
 use super::Rule;
-use super::rule::Predicate;
+use super::rule::{Outcomes, Predicate};
 use super::tally::{Counted, Tally};
 use crate::clock::Micros;
-use crate::decision::{self, Decision, Denial, Outcome};
+use crate::decision::{self, Decision, Denial};
 use crate::key::NoPeer;
 use crate::limiter::{Admission, Limiter};
 use crate::response::{self, HeaderStyle, QuotaHeaders, Refusal};
@@ -31,8 +30,7 @@ pub(super) struct Gate {
 /// What the rules ask of one request.
 #[derive(Default)]
 pub(super) struct Plan {
-    /// Inline, so that a request under a few rules allocates nothing.
-    pub(super) outcomes: SmallVec<[Outcome; 4]>,
+    pub(super) outcomes: Outcomes,
     /// The outcomes whose rules count by status.
     counted: Vec<Counted>,
     /// The indices of the outcomes whose receipts the handler may take.
@@ -65,9 +63,10 @@ impl Gate {
             return Ok(());
         }
         for rule in self.rules.load().iter() {
-            let Some(outcome) = rule.outcome(request)? else { continue };
             let index = plan.outcomes.len();
-            plan.outcomes.push(outcome);
+            if !rule.plan(request, &mut plan.outcomes)? {
+                continue;
+            }
             if rule.count.needs_status() {
                 plan.counted.push(Counted { index, count: rule.count.clone() });
             }

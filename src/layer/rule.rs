@@ -4,16 +4,19 @@ use std::collections::HashSet;
 use std::{fmt, sync::Arc, time::Duration};
 
 use http::request::Parts;
+use smallvec::SmallVec;
 
 use super::{Allowance, Count};
 use crate::decision::Outcome;
 use crate::error::{Error, quoted};
-use crate::identity::{Key, Source};
+use crate::identity::Key;
 use crate::key::{Extractor, NoPeer};
 use crate::limit::{Limit, MAX_LIMITS, OnFailure};
 use crate::quota::Quota;
 use crate::response::Refusal;
 
+/// Inline, so that a request under a few rules allocates nothing.
+pub(super) type Outcomes = SmallVec<[Outcome; 4]>;
 pub(super) type Predicate = Arc<dyn Fn(&Parts) -> bool + Send + Sync>;
 type CostHook = Arc<dyn Fn(&Parts) -> u64 + Send + Sync>;
 type QuotaHook = Arc<dyn Fn(&Parts, &Key) -> Allowance + Send + Sync>;
@@ -167,33 +170,48 @@ impl Rule {
         Self { limit: self.limit.map(|limit| limit.on_failure(policy)), ..self }
     }
 
-    /// `None` if the rule does not apply.
+    /// Adds this rule's outcome, if the rule applies, and says whether it did.
+    ///
+    /// The outcome is filled in where it lies, because moving it costs as much as deciding it.
     #[inline(always)]
-    pub(super) fn outcome(&self, request: &Parts) -> Result<Option<Outcome>, Refusal> {
-        let Ok(limit) = &self.limit else { return Ok(None) };
+    pub(super) fn plan(&self, request: &Parts, outcomes: &mut Outcomes) -> Result<bool, Refusal> {
+        let Ok(limit) = &self.limit else { return Ok(false) };
         if !self.conditions.iter().all(|applies| applies(request)) {
-            return Ok(None);
+            return Ok(false);
         }
-        let key = match (self.key.key_of(request), self.on_missing_key) {
-            (Ok(Some(key)), _) => key,
-            (Ok(None), OnMissingKey::Share) => Key::part(Source::Missing, b""),
-            (Ok(None), OnMissingKey::Reject) if !limit.shadow => {
+        let index = outcomes.len();
+        outcomes.push(Outcome::keyless(limit));
+        let applies = self.fill(limit, request, &mut outcomes[index])?;
+        if !applies {
+            outcomes.truncate(index);
+        }
+        Ok(applies)
+    }
+
+    #[inline(always)]
+    fn fill(&self, limit: &Limit, request: &Parts, outcome: &mut Outcome) -> Result<bool, Refusal> {
+        match (self.key.fill(request, &mut outcome.key), self.on_missing_key) {
+            (Ok(true), _) | (Ok(false), OnMissingKey::Share) => {}
+            (Ok(false), OnMissingKey::Reject) if !limit.shadow => {
                 return Err(Refusal::MissingKey(limit.name.clone()));
             }
             (Err(NoPeer), _) if !limit.shadow => return Err(Refusal::NoPeer),
-            _ => return Ok(None),
-        };
-        if !self.exempt_keys.is_empty() && self.exempt_keys.contains(&key) {
-            return Ok(None);
+            _ => return Ok(false),
         }
-        let limit = match self.quota.as_ref().map_or(Allowance::Default, |hook| hook(request, &key))
-        {
+        let key = &outcome.key;
+        if !self.exempt_keys.is_empty() && self.exempt_keys.contains(key) {
+            return Ok(false);
+        }
+        let allowance = self.quota.as_ref().map_or(Allowance::Default, |hook| hook(request, key));
+        let limit = match allowance {
             Allowance::Default => limit,
             Allowance::Quota(quota) => &limit.clone().with_quota(quota),
-            Allowance::Unlimited => return Ok(None),
+            Allowance::Unlimited => return Ok(false),
         };
-        let cost = self.cost.as_ref().map_or(1, |hook| hook(request));
-        Ok(Some(Outcome::pending(limit, key, cost, self.count.afterwards)))
+        outcome.counter = limit.counter(key);
+        outcome.cost = self.cost.as_ref().map_or(1, |hook| hook(request));
+        outcome.demand = limit.demand(outcome.cost, self.count.afterwards);
+        Ok(true)
     }
 }
 
