@@ -7,8 +7,8 @@ local DEMAND, LAST_DEMAND, REFUND, RESET, REPEATED = 1, 2, 3, 4, 5
 local ALGORITHM_NAMES = { 'token_bucket', 'fixed_window', 'aligned_window', 'sliding_window', 'sliding_log' }
 
 local names, request = KEYS, ARGV[1]
-local expiry_margin, generation, quota_count, position
-now, expiry_margin, generation, quota_count, position = decode('<ddI4H', request)
+local expiry_margin, seed, quota_count, position
+now, expiry_margin, seed, quota_count, position = decode('<ddI4H', request)
 
 if now < 0 then
   local time = redis.pcall('TIME')
@@ -21,51 +21,58 @@ for index = 1, quota_count do
   local code, period, limit, capacity, ceiling, lockout, is_shadow
   code, period, limit, capacity, ceiling, lockout, is_shadow, position = decode('<BdddddB', request, position)
   built[code] = built[code] or algorithms[ALGORITHM_NAMES[code]]()
-  quotas[index] = { algorithm = built[code], summary = built[code].summary, period = period, limit = limit,
-    capacity = capacity, ceiling = ceiling, lockout = lockout, is_enforced = is_shadow == 0 }
+  quotas[index] = { algorithm = built[code], period = period, limit = limit, capacity = capacity,
+    ceiling = ceiling, lockout = lockout, is_enforced = is_shadow == 0 }
 end
 
--- By key index. MGET gives false for a key that is not a string, so a wrong type counts as missing.
+-- By key number. MGET gives false for a key that is not a string, so a wrong type counts as missing.
 local values = call('MGET', unpack(names))
-local counters, changed_under = {}, {}
+-- Only the keys that are to be written have an expiry here.
+local expiries = {}
 local reply, reply_length = { '' }, 1
 
-local function renew(key, quota)
-  generation = (generation + 65537) % 2 ^ 32
-  counters[key], values[key] = quota.algorithm.new(generation), false
-  return counters[key]
+local function renew(algorithm)
+  seed = (seed + 65537) % 2 ^ 32
+  generation, written, locked_until = seed, now, 0
+  algorithm.clear()
 end
 
-local function report(key, quota, fits, need)
-  local value = values[key]
-  if quota.summary then
-    value = quota.summary(counters[key], quota, fits and 0 or need)
-    if counters[key].is_damaged then changed_under[key] = quota end
-  elseif not value then
-    value = quota.algorithm.value(counters[key])
-    values[key] = value
+-- Returns the instant to judge at.
+local function open(key, quota, algorithm)
+  if not algorithm.open(values[key], quota, names[key]) then renew(algorithm) end
+  return written > now and written or now
+end
+
+local function has_room(quota, algorithm, at, need)
+  return need == 0 or (at >= locked_until and algorithm.is_within(quota, at, quota.capacity - need))
+end
+
+-- "admitted" is the verdict on the whole request. Returns whether anything changed.
+local function apply(quota, algorithm, at, need, take, fits, admitted)
+  if fits and admitted and take > 0 and quota.ceiling > 0 then
+    if need == 0 and not algorithm.is_within(quota, at, quota.ceiling - take) then
+      generation = (generation + 1) % 2 ^ 32
+    end
+    algorithm.take(quota, at, take)
+    written = at
+    return true
+  elseif not fits and quota.lockout > 0 and at >= locked_until then
+    locked_until = at + quota.lockout
+    return true
+  end
+end
+
+-- Keeps the open counter for later steps, and adds it to the reply.
+local function close(key, quota, algorithm, has_changed, fits, need)
+  local value, expires = algorithm.close(quota)
+  values[key] = value
+  if has_changed then expiries[key] = expires > locked_until and expires or locked_until end
+  if algorithm.summary then
+    value = algorithm.summary(quota, fits and 0 or need)
+    if values[key].is_damaged then expiries[key] = 0 end
   end
   reply[reply_length + 1], reply[reply_length + 2] = fits and '\1' or '\0', value
   reply_length = reply_length + 2
-end
-
-local function has_room(counter, quota, at, need)
-  return need == 0
-    or (at >= counter.locked_until and quota.algorithm.is_within(counter, quota, at, quota.capacity - need))
-end
-
--- "admitted" is the verdict on the whole request.
-local function apply(key, quota, at, need, take, fits, admitted)
-  local counter = counters[key]
-  if fits and admitted and take > 0 and quota.ceiling > 0 then
-    if need == 0 and not quota.algorithm.is_within(counter, quota, at, quota.ceiling - take) then
-      counter.generation = (counter.generation + 1) % 2 ^ 32
-    end
-    quota.algorithm.take(counter, quota, at, take)
-    counter.written, values[key], changed_under[key] = at, false, quota
-  elseif not fits and quota.lockout > 0 and at >= counter.locked_until then
-    counter.locked_until, values[key], changed_under[key] = at + quota.lockout, false, quota
-  end
 end
 
 -- The demands of one request wait here until its last has been judged.
@@ -76,74 +83,69 @@ while position <= request_bytes do
   local step, key, quota, need, take
   step, key, quota, need, take, position = decode('<BHHdd', request, position)
   quota = quotas[quota]
-  local counter = counters[key]
-  if not counter then
-    counter = quota.algorithm.load(names[key], values[key], quota) or renew(key, quota)
-    counters[key] = counter
-  end
-  local at = counter.written
-  if at < now then at = now end
+  local algorithm = quota.algorithm
+  local at = open(key, quota, algorithm)
 
-  if step <= LAST_DEMAND then
-    local fits = has_room(counter, quota, at, need)
-    if not fits and quota.is_enforced then admitted = false end
-    if step == DEMAND then
-      waiting_count = waiting_count + 1
-      waiting[waiting_count] = { key, quota, at, need, take, fits }
-    else
+  if step == LAST_DEMAND and waiting_count == 0 then
+    local fits = has_room(quota, algorithm, at, need)
+    close(key, quota, algorithm, apply(quota, algorithm, at, need, take, fits, true), fits, need)
+  elseif step <= LAST_DEMAND then
+    local fits = has_room(quota, algorithm, at, need)
+    admitted = admitted and (fits or not quota.is_enforced)
+    values[key] = algorithm.close(quota)
+    waiting_count = waiting_count + 1
+    waiting[waiting_count] = { key, quota, algorithm, need, take, fits }
+    if step == LAST_DEMAND then
       for index = 1, waiting_count do
-        local key, quota, at, need, take, fits = unpack(waiting[index])
-        apply(key, quota, at, need, take, fits, admitted)
-        report(key, quota, fits, need)
+        key, quota, algorithm, need, take, fits = unpack(waiting[index])
+        at = open(key, quota, algorithm)
+        close(key, quota, algorithm, apply(quota, algorithm, at, need, take, fits, admitted), fits, need)
       end
-      apply(key, quota, at, need, take, fits, admitted)
-      report(key, quota, fits, need)
       waiting_count, admitted = 0, true
     end
   elseif step == REPEATED then
-    local count, fitted = 0, 0
+    local count, fitted, has_changed = 0, 0, false
     count, position = decode('<H', request, position)
-    report(key, quota, true)
+    local before = algorithm.close(quota)
     while fitted < count do
-      local fits = has_room(counter, quota, at, need)
-      apply(key, quota, at, need, take, fits, fits)
+      local fits = has_room(quota, algorithm, at, need)
+      has_changed = apply(quota, algorithm, at, need, take, fits, true) or has_changed
       if not fits then break end
       fitted = fitted + 1
     end
-    reply_length = reply_length + 1
-    reply[reply_length] = encode('<H', fitted)
+    close(key, quota, algorithm, has_changed, true)
+    reply[reply_length] = before .. encode('<H', fitted)
   elseif step == REFUND then
     local charged_generation, charged_at, total_after_charge
     charged_generation, charged_at, total_after_charge, position = decode('<I4dd', request, position)
-    if charged_generation == counter.generation and charged_at <= counter.written then
-      quota.algorithm.give_back(counter, quota, at, take, charged_at, total_after_charge)
-      counter.written, values[key], changed_under[key] = at, false, quota
+    local is_ours = charged_generation == generation and charged_at <= written
+    if is_ours then
+      algorithm.give_back(quota, at, take, charged_at, total_after_charge)
+      written = at
     end
-    report(key, quota, true)
+    close(key, quota, algorithm, is_ours, true)
   elseif step == RESET then
-    renew(key, quota)
-    changed_under[key] = quota
-    report(key, quota, true)
+    renew(algorithm)
+    close(key, quota, algorithm, true, true)
   end
 end
 
 local has_written = false
 for key = 1, #names do
-  local quota = changed_under[key]
-  if quota then
-    local name, counter, algorithm = names[key], counters[key], quota.algorithm
-    local expires = algorithm.expires(counter, quota)
-    if expires < counter.locked_until then expires = counter.locked_until end
+  local expires = expiries[key]
+  if expires then
+    local name, value = names[key], values[key]
     -- Only a damaged value could reach the cap, past which Redis would refuse the expiry.
     if expires > 2 * EXACT then expires = 2 * EXACT end
-    local millis = digits(ceil((expires - now + expiry_margin) / 1000))
-    if expires <= now or counter.is_damaged then
+    local micros = expires - now + expiry_margin
+    local millis = digits((micros + -micros % 1000) / 1000)
+    if expires <= now then
       call('UNLINK', name)
-    elseif algorithm.save then
-      algorithm.save(counter, name, not has_written)
+    elseif value.save then
+      value.save(name, value, not has_written)
       call('PEXPIRE', name, millis)
     else
-      call('SET', name, values[key] or algorithm.value(counter), 'PX', millis)
+      call('PSETEX', name, millis, value)
     end
     has_written = true
   end

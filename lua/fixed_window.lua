@@ -1,47 +1,37 @@
 -- Serves aligned windows too: they differ only in where a window opens.
 function algorithms.fixed_window(is_aligned)
   local FORMAT, BYTES = '<I4dddd', 36
+  local ends, used
   local window = {}
 
-  function window.new(generation)
-    return { generation = generation, written = now, locked_until = 0, ends = 0, units = 0 }
+  function window.open(value, quota)
+    if not value or #value ~= BYTES then return false end
+    generation, written, locked_until, ends, used = decode(FORMAT, value)
+    return is_sound(ends, written + quota.period, used, MAX_USED)
   end
 
-  function window.load(_, value, quota)
-    if not value or #value ~= BYTES then return nil end
-    local generation, written, locked_until, ends, units = decode(FORMAT, value)
-    if are_times(written, locked_until) and is_whole(ends, written + quota.period)
-      and is_whole(units, MAX_USED) then
-      return { generation = generation, written = written, locked_until = locked_until,
-        ends = ends, units = units }
-    end
+  function window.clear()
+    ends, used = 0, 0
   end
 
-  function window.is_within(counter, _, at, most)
-    return (at < counter.ends and counter.units or 0) <= most
+  function window.is_within(_, at, most)
+    return (at < ends and used or 0) <= most
   end
 
-  function window.take(counter, quota, at, units)
-    if at >= counter.ends then
+  function window.take(quota, at, units)
+    if at >= ends then
       local start = is_aligned and at - at % quota.period or at
-      counter.ends, counter.units = start + quota.period, 0
+      ends, used = start + quota.period, 0
     end
-    counter.units = min(counter.units + units, MAX_USED)
+    used = min(used + units, MAX_USED)
   end
 
-  function window.give_back(counter, quota, _, units, charged_at)
-    if charged_at + quota.period >= counter.ends then
-      counter.units = max(counter.units - units, 0)
-    end
+  function window.give_back(quota, _, units, charged_at)
+    if charged_at + quota.period >= ends then used = max(used - units, 0) end
   end
 
-  function window.expires(counter)
-    return counter.ends
-  end
-
-  function window.value(counter)
-    return encode(FORMAT, counter.generation, counter.written, counter.locked_until,
-      counter.ends, counter.units)
+  function window.close()
+    return encode(FORMAT, generation, written, locked_until, ends, used), ends
   end
 
   return window

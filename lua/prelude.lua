@@ -12,16 +12,19 @@ local MAX_USED = 1999999999999998
 -- Set once by batch.lua: microseconds since the Unix epoch.
 local now
 
+-- One counter is open at a time, in these variables and in its algorithm's, which are quicker than
+-- a table for each counter.
+local generation, written, locked_until
+
 -- Each algorithm's file adds a function here that builds its operations, so that a call pays only
 -- for the algorithms it uses. They are the twins of those in src/algorithm:
 --
---   load(key, value, quota)                   the stored counter, or nil if missing or damaged
---   new(generation)                           a counter that has nothing used
---   is_within(counter, quota, at, units)      whether at most this many units are in use
---   take(counter, quota, at, units)           adds units
---   give_back(counter, quota, at, units, charged_at, total_after_charge)
---   expires(counter, quota)                   when it is as good as new, or 0
---   value(counter)                            the string to store, which is also the reply
+--   open(value, quota, key)         opens the stored counter, or is false if it is missing or damaged
+--   clear()                         opens a counter that has nothing used
+--   is_within(quota, at, units)     whether at most this many units are in use
+--   take(quota, at, units)          adds units
+--   give_back(quota, at, units, charged_at, total_after_charge)
+--   close(quota)                    the value to store and reply, and when it is as good as new, or 0
 local algorithms = {}
 
 -- False for NaN too, which junk can decode to.
@@ -29,9 +32,10 @@ local function is_whole(number, at_most)
   return number >= 0 and number <= at_most and number % 1 == 0
 end
 
--- For the two times that every stored value begins with.
-local function are_times(written, locked_until)
-  return written >= 0 and written <= EXACT and written % 1 == 0
+-- Whether the open counter's two times, and the two counts that every algorithm has, could be real.
+local function is_sound(first, first_at_most, second, second_at_most)
+  return written >= 0 and written <= EXACT and first >= 0 and first <= first_at_most
+    and second >= 0 and second <= second_at_most and written % 1 + first % 1 + second % 1 == 0
     and (locked_until == 0 or is_whole(locked_until, 1.5 * EXACT))
 end
 

@@ -41,7 +41,7 @@ async fn waiting_decisions_share_a_call_that_reads_and_writes_each_key_once() {
     let (limiter, limit) = (patient(server.backend()).await, limit("1000/1h"));
     server.run("CONFIG RESETSTAT");
     join_all((0..100).map(|n| limiter.check(&limit, n % 2))).await;
-    assert_eq!(["evalsha", "time", "mget", "set"].map(|it| server.calls(it)), [1, 1, 1, 2]);
+    assert_eq!(["evalsha", "time", "mget", "psetex"].map(|it| server.calls(it)), [1, 1, 1, 2]);
 }
 
 #[tokio::test]
