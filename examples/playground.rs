@@ -218,7 +218,10 @@ fn extractor(flags: &Flags) -> Fallible<Extractor> {
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(&text.to_lowercase()).map_err(|_| "write it like 2s or 15m".into())
+    // A longer text can overflow humantime's sum, which then panics.
+    let short = (text.len() <= 24).then(|| text.to_lowercase());
+    let duration = short.and_then(|text| humantime::parse_duration(&text).ok());
+    duration.ok_or_else(|| "write it like 2s or 15m".into())
 }
 
 /// A number too large to hold is the largest cost, and not the default one.

@@ -7,6 +7,8 @@ use crate::clock::{DAY, HOUR, MILLISECOND, MINUTE, SECOND};
 use crate::error::{Error, quoted};
 
 const MAX_TEXT_BYTES: usize = 256;
+/// Enough for the longest period in nanoseconds. With more, humantime's sum can overflow and panic.
+const MAX_PERIOD_DIGITS: usize = 17;
 const EXAMPLES: &str = "such as 100/minute, 5/15m, \"1/10m burst 5\" or \"100/hour sliding-log\"";
 /// The words that end the period, since each begins a burst or an algorithm.
 const OPTION_WORDS: [&str; 5] = ["burst", "token", "fixed", "aligned", "sliding"];
@@ -132,6 +134,9 @@ fn period(text: &str, limit: u64) -> Result<Duration, String> {
     }
     if names(&["year", "years", "yr", "yrs", "y"]) {
         return Err(format!("years differ in length; count days, as in {limit}/365d"));
+    }
+    if text.bytes().filter(u8::is_ascii_digit).count() > MAX_PERIOD_DIGITS {
+        return Err(format!("the period has too many digits; the longest is {limit}/366d"));
     }
     let implied_count = if text.starts_with(char::is_alphabetic) { "1" } else { "" };
     let spelled = format!("{implied_count}{text}")

@@ -102,6 +102,7 @@ fn the_playground_refuses_bad_flags_by_name() {
         (&["--trust-proxy", "10.0.0.0/99"], "10.0.0.0/8"),
         (&["--redis", "localhost"], "redis://"),
         (&["--lockout", "soon"], "2s"),
+        (&["--lockout", "30500568904943w7h15s1000ms"], "2s"),
     ] {
         let output = Example::command("playground").args(flags).output().unwrap();
         let message = String::from_utf8(output.stderr).unwrap();

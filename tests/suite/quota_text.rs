@@ -51,6 +51,8 @@ fn a_bad_quota_is_refused_with_the_cause_and_a_form_that_works() {
         ("100/fortnight", "not a period"),
         ("100/0s", "1ms to 366d"),
         ("100/367d", "1ms to 366d"),
+        ("1/18446744073709551615s 1000ms", "1/366d"),
+        ("1/30500568904943w7h15s1000ms", "1/366d"),
         ("1/h burst", "not a whole number"),
         ("1/h sliding", "sliding-window"),
         ("1/h burst 5 fixed-window", "1/hour fixed-window"),
