@@ -37,7 +37,7 @@ thread_local! {
     static ANCHOR: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
 }
 
-#[inline]
+#[inline(always)]
 fn system_now() -> Micros {
     let ticks = TICKER.raw();
     if let Some((anchor_ticks, anchor_nanos)) = ANCHOR.get()

@@ -6,11 +6,13 @@
 mod fixed_window;
 mod sliding_log;
 mod sliding_window;
+mod state;
 mod token_bucket;
 
 pub(crate) use fixed_window::FixedWindow;
 pub(crate) use sliding_log::SlidingLog;
 pub(crate) use sliding_window::SlidingWindow;
+pub(crate) use state::State;
 pub(crate) use token_bucket::TokenBucket;
 
 use crate::clock::Micros;
@@ -20,7 +22,7 @@ use crate::quota::{Algorithm, Quota};
 
 /// The circumstances in which a tally is read or changed.
 #[derive(Clone, Copy)]
-struct Moment<'a> {
+pub(crate) struct Moment<'a> {
     quota: &'a Quota,
     /// When the tally was last changed.
     written: Micros,
@@ -29,7 +31,7 @@ struct Moment<'a> {
 }
 
 /// What each algorithm provides.
-trait Tally {
+pub(crate) trait Tally {
     /// The whole units in use. Without a charge, this never rises as time passes.
     fn used(&self, moment: Moment<'_>) -> u64;
 
@@ -49,48 +51,39 @@ trait Tally {
 
     /// The instant from which this is as good as new, or 0 if it already is.
     fn expires(&self, period: Micros, written: Micros) -> Micros;
-}
 
-#[derive(Debug)]
-pub(crate) enum State {
-    TokenBucket(TokenBucket),
-    FixedWindow(FixedWindow),
-    SlidingWindow(SlidingWindow),
-    SlidingLog(Box<SlidingLog>),
-}
-
-macro_rules! with_tally {
-    ($state:expr, |$tally:ident| $body:expr) => {
-        match $state {
-            State::TokenBucket($tally) => $body,
-            State::FixedWindow($tally) => $body,
-            State::SlidingWindow($tally) => $body,
-            State::SlidingLog($tally) => $body,
-        }
-    };
+    /// What a ticket must record, besides the time, for `give_back`.
+    fn total(&self) -> u64 {
+        0
+    }
 }
 
 /// All that is stored for one key of one limit.
-#[derive(Debug)]
-pub(crate) struct Counter {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Counter<T = State> {
     /// Random at first, so that a receipt from before a reset matches nothing.
     pub(crate) generation: u32,
     pub(crate) written: Micros,
     pub(crate) locked_until: Micros,
-    pub(crate) state: State,
+    pub(crate) state: T,
 }
 
 impl Counter {
     pub(crate) fn new(algorithm: Algorithm, generation: u32, now: Micros) -> Self {
-        let state = match algorithm {
-            Algorithm::TokenBucket => State::TokenBucket(TokenBucket::default()),
-            Algorithm::FixedWindow | Algorithm::AlignedWindow => {
-                State::FixedWindow(FixedWindow::default())
-            }
-            Algorithm::SlidingWindow => State::SlidingWindow(SlidingWindow::default()),
-            Algorithm::SlidingLog => State::SlidingLog(Box::default()),
-        };
-        Self { generation, written: now, locked_until: 0, state }
+        Self { generation, written: now, locked_until: 0, state: State::new(algorithm) }
+    }
+
+    /// The entries that this keeps outside its fixed size.
+    pub(crate) fn log_entries(&self) -> usize {
+        if let State::SlidingLog(log) = &self.state { log.len() } else { 0 }
+    }
+}
+
+impl<T: Tally> Counter<T> {
+    #[inline(always)]
+    pub(crate) fn with_state<U>(&self, state: U) -> Counter<U> {
+        let Self { generation, written, locked_until, .. } = *self;
+        Counter { generation, written, locked_until, state }
     }
 
     #[inline(always)]
@@ -102,7 +95,7 @@ impl Counter {
     pub(crate) fn fits(&self, demand: &Demand, now: Micros) -> bool {
         let moment = self.moment(&demand.quota, now);
         let Some(room) = demand.quota.capacity.checked_sub(demand.need) else { return false };
-        let has_room = with_tally!(&self.state, |tally| tally.is_within(room, moment));
+        let has_room = self.state.is_within(room, moment);
         demand.need == 0 || (has_room && moment.at >= self.locked_until)
     }
 
@@ -123,12 +116,12 @@ impl Counter {
             let generation = &mut self.generation;
             // What a saturated counter drops, a refund of an earlier charge would free unfairly.
             if demand.need == 0 {
-                let used = with_tally!(&self.state, |tally| tally.used(moment));
+                let used = self.state.used(moment);
                 if used.saturating_add(demand.take) > demand.quota.ceiling() {
                     *generation = generation.wrapping_add(1);
                 }
             }
-            with_tally!(&mut self.state, |tally| tally.take(demand.take, generation, moment));
+            self.state.take(demand.take, generation, moment);
             self.written = moment.at;
             true
         } else if !fits && demand.lockout > 0 && moment.at >= self.locked_until {
@@ -150,7 +143,7 @@ impl Counter {
         let is_ours = ticket.generation == self.generation && ticket.at <= self.written;
         if is_ours {
             let moment = self.moment(quota, now);
-            with_tally!(&mut self.state, |tally| tally.give_back(units, ticket, moment));
+            self.state.give_back(units, ticket, moment);
             self.written = moment.at;
         }
         is_ours
@@ -158,21 +151,26 @@ impl Counter {
 
     #[inline(always)]
     pub(crate) fn expires(&self, period: Micros) -> Micros {
-        with_tally!(&self.state, |tally| tally.expires(period, self.written)).max(self.locked_until)
+        self.state.expires(period, self.written).max(self.locked_until)
+    }
+
+    /// The whole units in use, for a caller who knows only the period.
+    pub(crate) fn used(&self, period: Micros, now: Micros) -> u64 {
+        self.state.used(self.moment(&Quota::per(0, period), now))
     }
 
     /// What to tell a caller whose demand did or did not fit.
     #[inline(always)]
     pub(crate) fn read(&self, demand: &Demand, fits: bool, now: Micros) -> Reading {
         let moment = self.moment(&demand.quota, now);
-        let used = with_tally!(&self.state, |tally| tally.used(moment));
+        let used = self.state.used(moment);
         let locked_for = if moment.at < self.locked_until { self.locked_until - now } else { 0 };
         let verdict = match demand.quota.capacity.checked_sub(demand.need) {
             _ if fits => Verdict::Fits,
             Some(room) => Verdict::Wait(self.wait_until(room, used, moment, now).max(locked_for)),
             None => Verdict::Never,
         };
-        let total = if let State::TokenBucket(bucket) = &self.state { bucket.total() } else { 0 };
+        let total = self.state.total();
         let ticket = Ticket { generation: self.generation, at: self.written, total };
         let reset_after = self.wait_until(0, used, moment, now).max(locked_for);
         Reading { verdict, used, reset_after, locked_for, ticket, origin: Origin::Backend }
@@ -184,13 +182,7 @@ impl Counter {
         if used <= units {
             return 0;
         }
-        with_tally!(&self.state, |tally| tally.falls_to(units, moment)).saturating_sub(now)
-    }
-
-    /// The entries that this keeps outside its fixed size.
-    #[inline(always)]
-    pub(crate) fn log_entries(&self) -> usize {
-        if let State::SlidingLog(log) = &self.state { log.len() } else { 0 }
+        self.state.falls_to(units, moment).saturating_sub(now)
     }
 }
 

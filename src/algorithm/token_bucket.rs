@@ -25,52 +25,47 @@ pub(crate) struct TokenBucket {
 }
 
 impl TokenBucket {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(level: u128, limit: u64, total: u64) -> Self {
         Self { level_low: level as u64, level_high: (level >> 64) as u32, limit, total }
     }
 
-    #[inline]
-    pub(crate) fn total(&self) -> u64 {
-        self.total
-    }
-
-    #[inline]
+    #[inline(always)]
     fn level(&self) -> u128 {
         u128::from(self.level_high) << 64 | u128::from(self.level_low)
     }
 
     /// A customer who changes plan refills at the better of the two until the next charge.
-    #[inline]
+    #[inline(always)]
     fn rate(&self, moment: Moment<'_>) -> u64 {
         moment.quota.limit.max(self.limit)
     }
 
-    #[inline]
+    #[inline(always)]
     fn drained(&self, rate: u64, moment: Moment<'_>) -> u128 {
         self.level().saturating_sub(product(moment.at - moment.written, rate))
     }
 }
 
 impl Tally for TokenBucket {
-    #[inline]
+    #[inline(always)]
     fn used(&self, moment: Moment<'_>) -> u64 {
         quotient_up(self.drained(self.rate(moment), moment), moment.quota.period)
     }
 
     /// Saves the division in `used`.
-    #[inline]
+    #[inline(always)]
     fn is_within(&self, units: u64, moment: Moment<'_>) -> bool {
         self.drained(self.rate(moment), moment) <= product(units, moment.quota.period)
     }
 
-    #[inline]
+    #[inline(always)]
     fn falls_to(&self, units: u64, moment: Moment<'_>) -> Micros {
         let excess = self.level().saturating_sub(product(units, moment.quota.period));
         moment.written.saturating_add(quotient_up(excess, self.rate(moment)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, units: u64, generation: &mut u32, moment: Moment<'_>) {
         let quota = moment.quota;
         let units = units.min(MAX_USED);
@@ -103,16 +98,21 @@ impl Tally for TokenBucket {
         *self = Self::new(level, self.limit, self.total);
     }
 
-    #[inline]
+    #[inline(always)]
     fn expires(&self, _period: Micros, written: Micros) -> Micros {
         match self.level() {
             0 => 0,
             level => written.saturating_add(quotient_up(level, self.limit)),
         }
     }
+
+    #[inline(always)]
+    fn total(&self) -> u64 {
+        self.total
+    }
 }
 
-#[inline]
+#[inline(always)]
 fn quotient_up(dividend: u128, divisor: u64) -> u64 {
     quotient(dividend + u128::from(divisor) - 1, divisor)
 }

@@ -76,11 +76,16 @@ impl Key {
     /// An address, with IPv6 grouped by `ipv6_prefix` bits (128 at most) in place of 64.
     #[inline(always)]
     pub fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
-        let bits = match address.to_canonical() {
-            IpAddr::V4(address) => return Self::part(Source::Address, &address.octets()),
-            IpAddr::V6(address) => address.to_bits(),
-        };
-        if bits >> 32 == NAT64_PREFIX {
+        match address {
+            IpAddr::V4(address) => Self::part(Source::Address, &address.octets()),
+            IpAddr::V6(address) => Self::ipv6_network(address, ipv6_prefix),
+        }
+    }
+
+    #[inline(never)]
+    fn ipv6_network(address: Ipv6Addr, ipv6_prefix: u8) -> Self {
+        let bits = address.to_bits();
+        if address.to_ipv4_mapped().is_some() || bits >> 32 == NAT64_PREFIX {
             return Self::part(Source::Address, &(bits as u32).to_be_bytes());
         }
         let prefix = ipv6_prefix.min(128);

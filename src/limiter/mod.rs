@@ -25,10 +25,10 @@ use smallvec::SmallVec;
 
 use crate::backend::{Backend, MemoryStore, Operation};
 use crate::clock::{Clock, Micros};
-use crate::decision::{Decision, Denial, Outcome, Verdict};
+use crate::decision::{Decision, Denial, Outcome, Reading, Verdict};
 use crate::error::Error;
-use crate::identity::Key;
-use crate::limit::{Charge, Limit, MAX_LIMITS};
+use crate::identity::{Fingerprint, Key};
+use crate::limit::{Charge, Demand, Limit, MAX_LIMITS};
 
 /// Enough to fill Redis's batches, and few enough to leave its queue to other callers.
 const CONCURRENT_CHECKS: usize = 256;
@@ -105,16 +105,33 @@ impl Limiter {
     /// Unless the backend is a [`MemoryBackend`](crate::MemoryBackend).
     #[inline]
     pub fn check_sync(&self, limit: &Limit, key: impl Into<Key>) -> Result<Decision, Error> {
-        let memory = self.memory_backend().ok_or_else(needs_memory)?;
-        let (key, demand) = (key.into(), limit.demand(1, false));
+        let key = key.into();
         let counter = limit.counter(&key);
-        let (at, reading) = memory.decide_one(counter, &demand);
-        // The outcome is large, so it is made once, where it is returned, unless somebody watches.
-        let outcomes = |key| [Outcome::new(limit, key, counter, 1, demand, reading)];
-        if self.0.observer.is_interested(reading.verdict) {
-            self.observe(&outcomes(key.clone()), at);
+        let Some((at, reading)) = self.admit_unobserved(counter, &limit.demand(1, false)) else {
+            return self.check_one_sync(limit, key);
+        };
+        let outcome = Outcome::new(limit, key, counter, 1, limit.demand(1, false), reading);
+        Ok(Decision { outcomes: SmallVec::from_const([outcome]), at })
+    }
+
+    #[inline(never)]
+    fn check_one_sync(&self, limit: &Limit, key: Key) -> Result<Decision, Error> {
+        let mut outcomes = [Outcome::pending(limit, key, 1, false)];
+        let at = self.decide_at_once(&mut outcomes).ok_or_else(needs_memory)?;
+        self.observe(&outcomes, at);
+        Ok(Decision { outcomes: outcomes.into(), at })
+    }
+
+    #[inline(always)]
+    pub(crate) fn admit_unobserved(
+        &self,
+        counter: Fingerprint,
+        demand: &Demand,
+    ) -> Option<(Micros, Reading)> {
+        if self.0.observer.is_interested(Verdict::Fits) {
+            return None;
         }
-        Ok(Decision { outcomes: outcomes(key).into(), at })
+        self.memory_backend()?.admit(counter, demand)
     }
 
     /// [`check_all`](Self::check_all) for code that is not async.

@@ -105,7 +105,7 @@ impl Quota {
         }
     }
 
-    const fn per(limit: u64, period: Micros) -> Self {
+    pub(crate) const fn per(limit: u64, period: Micros) -> Self {
         let limit = if limit < MAX_LIMIT { limit } else { MAX_LIMIT };
         Self { limit, capacity: limit, period, algorithm: Algorithm::TokenBucket }
     }

@@ -1,15 +1,12 @@
 //! A counter with what the table needs to know to find it and to let it go.
 
 use super::budget::Budget;
-use crate::algorithm::{Counter, State};
+use crate::algorithm::{Counter, State, TokenBucket};
 use crate::clock::Micros;
 use crate::decision::{Reading, Ticket};
 use crate::identity::Fingerprint;
 use crate::limit::Demand;
-
-/// An instant needs 53 bits, which leaves these for the used share.
-const SHARE_BITS: u32 = 10;
-const FULL_SHARE: u64 = (1 << SHARE_BITS) - 1;
+use crate::quota::Quota;
 
 #[derive(Clone, Copy)]
 pub(super) enum Change {
@@ -26,8 +23,32 @@ pub(super) enum Change {
 pub(super) struct Entry {
     pub(super) fingerprint: Fingerprint,
     pub(super) counter: Counter,
-    /// The expiry, above the share of the quota that was used at the last change.
-    expiry_and_share: u64,
+    /// Of the quota at the last change.
+    outline: Outline,
+}
+
+/// What sweeping and eviction need of a quota: its period, and its capacity to three digits.
+#[derive(Clone, Copy, Debug)]
+struct Outline(u64);
+
+impl Outline {
+    /// A period needs 45 bits, which leaves these for the top of an `f32`.
+    const CAPACITY_BITS: u32 = 19;
+    const DROPPED_BITS: u32 = 32 - Self::CAPACITY_BITS;
+
+    #[inline(always)]
+    fn of(quota: &Quota) -> Self {
+        let capacity = (quota.capacity as i64 as f32).to_bits() >> Self::DROPPED_BITS;
+        Self(quota.period << Self::CAPACITY_BITS | u64::from(capacity))
+    }
+
+    fn period(self) -> Micros {
+        self.0 >> Self::CAPACITY_BITS
+    }
+
+    fn capacity(self) -> f32 {
+        f32::from_bits((self.0 as u32) << Self::DROPPED_BITS)
+    }
 }
 
 const _: () = assert!(size_of::<Entry>() <= 80, "the documented size of a key depends on this");
@@ -35,11 +56,23 @@ const _: () = assert!(size_of::<Entry>() <= 80, "the documented size of a key de
 impl Entry {
     pub(super) fn new(fingerprint: Fingerprint, demand: &Demand, now: Micros) -> Self {
         let counter = Counter::new(demand.quota.algorithm, fastrand::u32(..), now);
-        Self { fingerprint, counter, expiry_and_share: 0 }
+        Self { fingerprint, counter, outline: Outline::of(&demand.quota) }
+    }
+
+    /// If this is a bucket with room for the demand, charges it and returns a copy to read.
+    #[inline(always)]
+    pub(super) fn admit(&mut self, demand: &Demand, now: Micros) -> Option<Counter<TokenBucket>> {
+        let State::TokenBucket(bucket) = self.counter.state else { return None };
+        let mut copy = self.counter.with_state(bucket);
+        if !(copy.fits(demand, now) && copy.apply(demand, true, true, now)) {
+            return None;
+        }
+        self.counter = copy.with_state(State::TokenBucket(copy.state));
+        self.outline = Outline::of(&demand.quota);
+        Some(copy)
     }
 
     /// Makes the change, and reads the counter afterwards.
-    #[inline(always)]
     pub(super) fn update(
         &mut self,
         change: Change,
@@ -63,38 +96,26 @@ impl Entry {
                 (true, true)
             }
         };
-        let reading = self.counter.read(demand, fits, now);
         if has_changed {
             budget.log_resized(log_entries, self.counter.log_entries());
-            let share = match reading.locked_for {
-                0 => (reading.used * FULL_SHARE / demand.quota.capacity.max(1)).min(FULL_SHARE),
-                _ => FULL_SHARE,
-            };
-            self.expiry_and_share = self.counter.expires(demand.quota.period) << SHARE_BITS | share;
+            self.outline = Outline::of(&demand.quota);
         }
-        reading
+        self.counter.read(demand, fits, now)
     }
 
-    #[inline]
-    fn expires(&self) -> Micros {
-        self.expiry_and_share >> SHARE_BITS
-    }
-
-    #[inline]
     pub(super) fn has_expired(&self, now: Micros) -> bool {
-        self.expires() <= now
+        self.counter.expires(self.outline.period()) <= now
     }
 
     /// How much a client would gain if this were forgotten, from 0 to 1.
-    pub(super) fn used_share(&self, now: Micros) -> f64 {
-        let share = (self.expiry_and_share & FULL_SHARE) as f64 / FULL_SHARE as f64;
-        let Counter { written, locked_until, ref state, .. } = self.counter;
-        match state {
-            _ if self.has_expired(now) => -1.0,
-            State::TokenBucket(_) if locked_until <= now && written < now => {
-                share * (self.expires() - now) as f64 / (self.expires() - written) as f64
-            }
-            _ => share,
+    pub(super) fn used_share(&self, now: Micros) -> f32 {
+        if self.has_expired(now) {
+            return -1.0;
         }
+        if now < self.counter.locked_until {
+            return 1.0;
+        }
+        let used = self.counter.used(self.outline.period(), now) as f32;
+        (used / self.outline.capacity().max(1.0)).min(1.0)
     }
 }

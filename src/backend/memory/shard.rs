@@ -6,6 +6,7 @@ use super::budget::Budget;
 use super::entry::Entry;
 use crate::clock::Micros;
 use crate::identity::Fingerprint;
+use crate::limit::Demand;
 
 /// How many neighbours compete for eviction.
 const EVICTION_SAMPLE: usize = 16;
@@ -31,15 +32,22 @@ impl Shard {
         self.entries.len()
     }
 
-    #[inline]
-    pub(super) fn position(&self, fingerprint: Fingerprint) -> Option<usize> {
+    #[inline(always)]
+    fn position(&self, fingerprint: Fingerprint) -> Option<usize> {
         let is_it = |&at: &u32| self.entries[at as usize].fingerprint == fingerprint;
         self.positions.find(hash(fingerprint), is_it).map(|&at| at as usize)
     }
 
-    #[inline]
-    pub(super) fn entry(&mut self, position: usize) -> &mut Entry {
-        &mut self.entries[position]
+    #[inline(always)]
+    pub(super) fn find(&mut self, fingerprint: Fingerprint) -> Option<&mut Entry> {
+        self.position(fingerprint).map(|position| &mut self.entries[position])
+    }
+
+    pub(super) fn fits(&mut self, fingerprint: Fingerprint, demand: &Demand, now: Micros) -> bool {
+        match self.find(fingerprint) {
+            Some(entry) => entry.counter.fits(demand, now),
+            None => demand.need <= demand.quota.capacity,
+        }
     }
 
     pub(super) fn insert(&mut self, entry: Entry, now: Micros, budget: &Budget) {
@@ -61,7 +69,19 @@ impl Shard {
         entries.push(entry);
     }
 
-    pub(super) fn remove(&mut self, position: usize, budget: &Budget) {
+    pub(super) fn remove_if_expired(
+        &mut self,
+        fingerprint: Fingerprint,
+        now: Micros,
+        budget: &Budget,
+    ) {
+        if let Some(at) = self.position(fingerprint).filter(|&at| self.entries[at].has_expired(now))
+        {
+            self.remove(at, budget);
+        }
+    }
+
+    fn remove(&mut self, position: usize, budget: &Budget) {
         self.take_out(position, budget);
         if !self.entries.is_empty() {
             budget.release_place();

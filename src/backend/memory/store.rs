@@ -13,6 +13,7 @@ use crate::clock::{Clock, Micros};
 use crate::decision::{Outcome, Reading};
 use crate::identity::Fingerprint;
 use crate::limit::Demand;
+use crate::quota::Algorithm;
 
 /// Small enough that growing a shard, which a request waits for, takes well under a millisecond.
 const MAX_KEYS_PER_SHARD: usize = 16_384;
@@ -66,48 +67,38 @@ impl MemoryStore {
     #[inline]
     pub(crate) fn decide(&self, outcomes: &mut [Outcome]) -> Micros {
         let [only] = outcomes else { return self.decide_several(outcomes) };
-        let now;
-        (now, only.reading) = self.decide_one(only.counter, &only.demand);
+        let Some((now, reading)) = self.admit(only.counter, &only.demand) else {
+            return self.decide_one(only);
+        };
+        only.reading = reading;
         now
     }
 
+    /// The usual check, of a stored bucket that has room. For any other it does nothing.
+    ///
+    /// The divisions that make the reading come after the lock is released.
     #[inline(always)]
-    pub(crate) fn decide_one(
-        &self,
-        fingerprint: Fingerprint,
-        demand: &Demand,
-    ) -> (Micros, Reading) {
+    pub(crate) fn admit(&self, counter: Fingerprint, demand: &Demand) -> Option<(Micros, Reading)> {
+        if demand.quota.algorithm != Algorithm::TokenBucket {
+            return None;
+        }
         let now = self.clock.now();
-        let mut shard = self.lock(self.shard_of(fingerprint));
-        let Some(position) = shard.position(fingerprint) else {
-            return self.decide_first(shard, fingerprint, *demand);
-        };
-        let entry = shard.entry(position);
-        let fits = entry.counter.fits(demand, now);
-        let reading =
-            entry.update(Change::Apply { fits, admitted: fits }, demand, now, &self.budget);
+        let mut shard = self.lock(self.shard_of(counter));
+        let bucket = shard.find(counter)?.admit(demand, now)?;
         self.release(shard, now);
-        (now, reading)
+        Some((now, bucket.read(demand, true, now)))
     }
 
-    fn decide_first(
-        &self,
-        mut shard: MutexGuard<'_, Shard>,
-        fingerprint: Fingerprint,
-        demand: Demand,
-    ) -> (Micros, Reading) {
-        // The counter may have expired, and been swept, since the caller read the clock.
+    fn decide_one(&self, outcome: &mut Outcome) -> Micros {
+        let (counter, demand) = (outcome.counter, &outcome.demand);
+        let mut shard = self.lock(self.shard_of(counter));
+        // Read under the lock, because a counter that is missing may have been swept just now.
         let now = self.clock.now();
-        let fits = demand.need <= demand.quota.capacity;
-        let reading = self.update(
-            &mut shard,
-            fingerprint,
-            Change::Apply { fits, admitted: fits },
-            &demand,
-            now,
-        );
+        let fits = shard.fits(counter, demand, now);
+        let change = Change::Apply { fits, admitted: fits };
+        outcome.reading = self.update(&mut shard, counter, change, demand, now);
         self.release(shard, now);
-        (now, reading)
+        now
     }
 
     fn decide_several(&self, outcomes: &mut [Outcome]) -> Micros {
@@ -123,11 +114,7 @@ impl MemoryStore {
         let mut verdicts = SmallVec::<[bool; 8]>::new();
         let mut admitted = true;
         for &Outcome { ref demand, counter, .. } in outcomes.iter() {
-            let shard = &mut shards[held(counter)];
-            let fits = match shard.position(counter) {
-                Some(position) => shard.entry(position).counter.fits(demand, now),
-                None => demand.need <= demand.quota.capacity,
-            };
+            let fits = shards[held(counter)].fits(counter, demand, now);
             admitted &= fits || demand.shadow;
             verdicts.push(fits);
         }
@@ -158,11 +145,7 @@ impl MemoryStore {
         let now = self.clock.now();
         outcomes[0].reading =
             self.update(&mut shard, outcome.counter, change, &outcome.demand, now);
-        if let Some(position) = shard.position(outcome.counter)
-            && shard.entry(position).has_expired(now)
-        {
-            shard.remove(position, &self.budget);
-        }
+        shard.remove_if_expired(outcome.counter, now, &self.budget);
         (now, outcomes)
     }
 
@@ -176,8 +159,8 @@ impl MemoryStore {
         now: Micros,
     ) -> Reading {
         let mut fresh = None;
-        let entry = match shard.position(counter) {
-            Some(position) => shard.entry(position),
+        let entry = match shard.find(counter) {
+            Some(entry) => entry,
             None => fresh.insert(Entry::new(counter, demand, now)),
         };
         let reading = entry.update(change, demand, now, &self.budget);
@@ -187,7 +170,7 @@ impl MemoryStore {
         reading
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&self, mut shard: MutexGuard<'_, Shard>, now: Micros) {
         shard.checks = shard.checks.wrapping_add(1);
         let is_sweep_due = shard.checks.is_multiple_of(CHECKS_PER_SWEEP);
