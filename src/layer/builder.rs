@@ -63,16 +63,27 @@ impl RateLimitLayerBuilder {
     /// It is not called for gRPC, whose clients need a gRPC status.
     ///
     /// ```
-    /// use tower_quota::{Limiter, MemoryBackend, RateLimitLayer};
+    /// use axum::http::{Request, Response, StatusCode};
+    /// use axum::{Router, body::Body, routing::get};
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
-    ///     .denial_response(|_request, denial| {
-    ///         let mut response = http::Response::new(format!("Slow down: {denial}"));
-    ///         *response.status_mut() = http::StatusCode::TOO_MANY_REQUESTS;
+    ///     .rule(Rule::new("closed", Quota::per_hour(0), key::constant("all")))
+    ///     .denial_response(|request, _denial| {
+    ///         let mut response = Response::new(format!("Not now: {}", request.uri.path()));
+    ///         *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
     ///         response
     ///     })
-    ///     .build();
-    /// assert!(layer.is_ok());
+    ///     .build()?;
+    /// let app = Router::new().route("/", get("ok")).layer(layer);
+    ///
+    /// let response = app.oneshot(Request::new(Body::empty())).await?;
+    /// assert_eq!(axum::body::to_bytes(response.into_body(), 100).await?, "Not now: /");
+    /// # Ok(())
+    /// # }
     /// ```
     pub fn denial_response<B: Into<Bytes>>(
         mut self,

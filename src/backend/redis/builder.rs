@@ -36,7 +36,10 @@ pub(super) enum Target {
 ///     .prefix("shop:limits")
 ///     .deadline(Duration::from_millis(50))
 ///     .connect_lazy();
-/// assert!(backend.is_ok());
+/// assert!(backend.is_ok(), "no server need be up yet");
+///
+/// let mistyped = RedisBackend::builder("127.0.0.1:6379").connect_lazy().unwrap_err();
+/// assert!(mistyped.is_invalid() && mistyped.to_string().contains("redis://"));
 /// ```
 #[must_use]
 pub struct RedisBuilder {
