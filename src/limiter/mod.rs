@@ -123,12 +123,8 @@ impl Limiter {
     }
 
     #[inline(always)]
-    pub(crate) fn admit_unobserved(
-        &self,
-        counter: Fingerprint,
-        demand: &Demand,
-    ) -> Option<(Micros, Reading)> {
-        if self.0.observer.is_interested(Verdict::Fits) {
+    fn admit_unobserved(&self, counter: Fingerprint, demand: &Demand) -> Option<(Micros, Reading)> {
+        if self.0.observer.watches_admissions() {
             return None;
         }
         self.memory_backend()?.admit(counter, demand)

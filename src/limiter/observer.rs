@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::clock::Micros;
-use crate::decision::{Decision, Outcome, Verdict};
+use crate::decision::{Decision, Outcome};
 
 type Hook = Box<dyn Fn(&Decision) + Send + Sync>;
 
@@ -20,8 +20,8 @@ impl Observer {
     }
 
     #[inline]
-    pub(super) fn is_interested(&self, verdict: Verdict) -> bool {
-        cfg!(feature = "metrics") || !self.hooks.is_empty() || verdict != Verdict::Fits
+    pub(super) fn watches_admissions(&self) -> bool {
+        cfg!(feature = "metrics") || !self.hooks.is_empty()
     }
 
     #[inline]
