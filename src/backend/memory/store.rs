@@ -15,8 +15,8 @@ use crate::identity::Fingerprint;
 use crate::limit::Demand;
 use crate::quota::Algorithm;
 
-/// Small enough that growing a shard, which a request waits for, takes well under a millisecond.
-const MAX_KEYS_PER_SHARD: usize = 16_384;
+/// Small enough that growing a shard, which a request waits for, takes under a millisecond.
+const MAX_KEYS_PER_SHARD: usize = 8_192;
 /// Large enough that eviction has a real choice.
 const MIN_KEYS_PER_SHARD: usize = 256;
 /// Enough that threads seldom meet.
