@@ -14,7 +14,7 @@ fn micros(work: impl FnOnce()) -> f64 {
     nanos_each(1_000, work)
 }
 
-/// The worst is the least of three runs' worsts, since the machine's own stalls do not repeat.
+/// The worst is the least of three runs' worsts, which removes some of the machine's own stalls.
 fn table_of(keys: usize) {
     let limit = Limit::new("api", Quota::per_hour(100)).unwrap();
     let (mut check_nanos, mut worsts) = (0.0, [f64::MAX; 3]);
