@@ -9,6 +9,13 @@
 //!     .route("/", get("Hello"))
 //!     .layer(RateLimitLayer::per_ip(Quota::per_minute(60)));
 //! // Serve `app.into_make_service_with_connect_info::<SocketAddr>()`, so that the address is known.
+//! #
+//! # use axum::{body::Body, extract::ConnectInfo, http::Request};
+//! # let peer = ConnectInfo(std::net::SocketAddr::from(([192, 0, 2, 1], 80)));
+//! # let request = Request::get("/").extension(peer).body(Body::empty()).unwrap();
+//! # let runtime = tokio::runtime::Runtime::new().unwrap();
+//! # let response = runtime.block_on(tower::ServiceExt::oneshot(app, request)).unwrap();
+//! # assert_eq!(response.headers()["x-ratelimit-remaining"], "59");
 //! ```
 //!
 //! # The parts
