@@ -15,7 +15,7 @@ use crate::identity::Fingerprint;
 use crate::limit::Demand;
 use crate::quota::Algorithm;
 
-/// Small enough that growing a shard, which a request waits for, takes under a millisecond.
+/// Small, because a request waits while its shard grows.
 const MAX_KEYS_PER_SHARD: usize = 8_192;
 /// Large enough that eviction has a real choice.
 const MIN_KEYS_PER_SHARD: usize = 256;
