@@ -3,7 +3,7 @@
 -- KEYS are the distinct counters. ARGV[1] is a header, the distinct quotas and then the steps, and
 -- the reply is a header and then a verdict and a counter for each step. wire.rs and reply.rs
 -- in src/backend/redis describe them.
-local DEMAND, LAST_DEMAND, REFUND, RESET, REPEATED = 1, 2, 3, 4, 5
+local DEMAND, LAST_DEMAND, REFUND, RESET, REPEATED, PAUSE = 1, 2, 3, 4, 5, 6
 local ALGORITHM_NAMES = { 'token_bucket', 'fixed_window', 'aligned_window', 'sliding_window', 'sliding_log' }
 
 local names, request = KEYS, ARGV[1]
@@ -124,6 +124,9 @@ while position <= request_bytes do
       written = at
     end
     close(key, quota, algorithm, is_ours, true)
+  elseif step == PAUSE then
+    locked_until = max(locked_until, at + take)
+    close(key, quota, algorithm, true, true)
   elseif step == RESET then
     renew(algorithm)
     close(key, quota, algorithm, true, true)

@@ -60,9 +60,9 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod algorithm;
 mod backend;
 mod clock;
+mod counter;
 mod decision;
 mod error;
 mod identity;

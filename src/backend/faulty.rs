@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Answer, Backend, Failure, IntoStore, Kind, MemoryBackend, MemoryStore};
-use super::{Operation, PendingAnswer, RemoteStore, Store};
+use super::{Backend, Built, Counters, Failure, IntoCounters, MemoryBackend, MemoryCounters};
+use super::{PendingAnswer, RemoteStore};
 use crate::clock::Clock;
+use crate::counter::{Check, Statuses};
 use crate::error::Error;
 use crate::identity::Key;
 
@@ -36,7 +37,7 @@ pub struct FaultyBackend(Arc<Switched>);
 
 #[derive(Debug)]
 struct Switched {
-    store: MemoryStore,
+    store: MemoryCounters,
     is_failing: AtomicBool,
 }
 
@@ -59,21 +60,21 @@ impl FaultyBackend {
 
 impl Backend for FaultyBackend {}
 
-impl IntoStore for FaultyBackend {
-    fn into_store(self) -> Store {
-        Store(Kind::Remote(self.0))
+impl IntoCounters for FaultyBackend {
+    fn into_counters(self) -> Built {
+        Built(Counters::Remote(self.0))
     }
 }
 
 impl RemoteStore for Switched {
-    fn submit(&self, operation: Operation<'_>, _: Instant) -> Result<PendingAnswer, Failure> {
+    fn submit(&self, checks: &[Check<'_>], _: bool, _: Instant) -> Result<PendingAnswer, Failure> {
         if let Some(error) = self.outage() {
             return Err(Failure::Down(error));
         }
-        let (now, outcomes) = self.store.perform(operation);
-        let readings = outcomes.iter().map(|outcome| outcome.reading).collect();
+        let mut statuses = Statuses::new();
+        self.store.run(checks, &mut statuses);
         let (sender, answer) = oneshot::channel();
-        let _receiver_is_here = sender.send(Ok(Answer { now, readings }));
+        let _receiver_is_here = sender.send(Ok(statuses[..].into()));
         Ok(answer)
     }
 

@@ -1,4 +1,4 @@
-//! The stores, each of which applies a set of charges atomically.
+//! The backends, each of which applies a set of charges atomically.
 
 #[cfg(feature = "test-util")]
 mod faulty;
@@ -11,9 +11,9 @@ mod remote;
 #[cfg(feature = "test-util")]
 pub use faulty::FaultyBackend;
 pub use memory::MemoryBackend;
-pub(crate) use memory::{DEFAULT_MAX_KEYS, MemoryStore};
-pub(crate) use remote::{Answer, Failure, Operation, PendingAnswer, RemoteStore};
-pub(crate) use sealed::{IntoStore, Kind, Store};
+pub(crate) use memory::{DEFAULT_MAX_KEYS, MemoryCounters};
+pub(crate) use remote::{Answer, Failure, PendingAnswer, RemoteStore};
+pub(crate) use sealed::{Built, Counters, IntoCounters};
 
 #[cfg(all(feature = "redis", fuzzing))]
 pub(crate) use self::redis::exercise_reply;
@@ -24,24 +24,25 @@ pub use self::redis::{RedisBackend, RedisBuilder};
 /// feature, a `RedisBackend`.
 ///
 /// The trait is sealed, so that operations can be added to it.
-pub trait Backend: IntoStore {}
+pub trait Backend: IntoCounters {}
 
 #[allow(unreachable_pub, reason = "a supertrait of a public trait must be public")]
 mod sealed {
     use std::sync::Arc;
 
-    use super::{MemoryStore, RemoteStore};
+    use super::{MemoryCounters, RemoteStore};
 
-    pub trait IntoStore {
-        fn into_store(self) -> Store;
+    pub trait IntoCounters {
+        fn into_counters(self) -> Built;
     }
 
+    /// Keeps [`Counters`] out of the public trait's signature.
     #[derive(Debug)]
-    pub struct Store(pub(crate) Kind);
+    pub struct Built(pub(crate) Counters);
 
     #[derive(Debug)]
-    pub(crate) enum Kind {
-        Memory(MemoryStore),
+    pub(crate) enum Counters {
+        Memory(MemoryCounters),
         #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote store is built"))]
         Remote(Arc<dyn RemoteStore>),
     }

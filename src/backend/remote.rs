@@ -2,42 +2,15 @@
 
 use std::{fmt, time::Duration};
 
-use smallvec::SmallVec;
 use tokio::{sync::oneshot, time::Instant};
 
-use crate::clock::{Clock, Micros};
-use crate::decision::{Outcome, Reading};
+use crate::clock::Clock;
+use crate::counter::{Check, Status};
 use crate::error::Error;
 use crate::identity::Key;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Operation<'a> {
-    /// Judges the demands together. Dropping the pending answer withdraws it if it is still queued.
-    Decide(&'a [Outcome]),
-    /// Charges the demand, even if nobody waits for the answer.
-    Charge(&'a Outcome),
-    /// Gives back units of the charge that made this outcome, even if nobody waits for the answer.
-    Refund(&'a Outcome, u64),
-    Reset(&'a Outcome),
-}
-
-impl<'a> Operation<'a> {
-    pub(crate) fn outcomes(self) -> &'a [Outcome] {
-        match self {
-            Self::Decide(outcomes) => outcomes,
-            Self::Charge(one) | Self::Refund(one, _) | Self::Reset(one) => {
-                std::slice::from_ref(one)
-            }
-        }
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Answer {
-    pub(crate) now: Micros,
-    /// One for each of the operation's outcomes.
-    pub(crate) readings: SmallVec<[Reading; 1]>,
-}
+/// One status for each check.
+pub(crate) type Answer = smallvec::SmallVec<[Status; 1]>;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Failure {
@@ -61,9 +34,14 @@ impl From<Failure> for Error {
 pub(crate) type PendingAnswer = oneshot::Receiver<Result<Answer, Failure>>;
 
 pub(crate) trait RemoteStore: fmt::Debug + Send + Sync {
-    /// Queues the operation at once. It is not sent after `deadline`.
-    fn submit(&self, operation: Operation<'_>, deadline: Instant)
-    -> Result<PendingAnswer, Failure>;
+    /// Queues the checks at once, to be judged together. They are not sent after `deadline`, nor
+    /// if the answer is dropped, unless they are a settlement.
+    fn submit(
+        &self,
+        checks: &[Check<'_>],
+        is_settlement: bool,
+        deadline: Instant,
+    ) -> Result<PendingAnswer, Failure>;
 
     /// Why an operation on this key had no answer by its deadline.
     fn blame_silence(&self, key: &Key) -> Failure;

@@ -2,7 +2,8 @@
 
 use std::{fmt, time::Duration};
 
-use super::{Decision, Outcome, Verdict};
+use super::{Decision, Outcome};
+use crate::counter::Verdict;
 
 /// A [`Decision`] that refused, as an error.
 ///
@@ -35,7 +36,7 @@ impl Denial {
 
     /// The outcomes of the enforced limits that refused.
     pub fn violations(&self) -> impl Iterator<Item = &Outcome> {
-        self.0.outcomes.iter().filter(|outcome| outcome.refuses())
+        self.0.outcomes.iter().filter(|outcome| outcome.status.refuses())
     }
 
     /// How long to wait. `None` means that the request can never be admitted.

@@ -2,16 +2,17 @@
 
 mod denial;
 mod outcome;
-mod reading;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use denial::Denial;
 pub use outcome::Outcome;
-pub(crate) use reading::{Origin, Reading, Ticket, Verdict};
 use smallvec::SmallVec;
 
 use crate::clock::Micros;
+use crate::counter::{Check, Status, Verdict};
+use crate::identity::Key;
+use crate::limit::Limit;
 
 /// Whether a request may go ahead, with an [`Outcome`] for each of its limits.
 ///
@@ -37,10 +38,33 @@ pub struct Decision {
 }
 
 impl Decision {
+    /// The decision on one check or more.
+    pub(crate) fn new(checks: &[Check<'_>], statuses: &[Status]) -> Self {
+        let at = statuses.iter().map(|status| status.now).max().unwrap_or_default();
+        let outcome = |(check, &status): (&Check<'_>, _)| Outcome {
+            name: check.limit.name.clone(),
+            key: check.key.framed().clone(),
+            status,
+        };
+        Self { outcomes: checks.iter().zip(statuses).map(outcome).collect(), at }
+    }
+
+    /// The decision on a request that no limit applies to.
+    pub(crate) fn empty(at: Micros) -> Self {
+        Self { outcomes: SmallVec::new(), at }
+    }
+
+    /// Takes the key, which saves copying it.
+    #[inline(always)]
+    pub(crate) fn of_one(limit: &Limit, key: Key, status: Status) -> Self {
+        let outcome = Outcome { name: limit.name.clone(), key: key.into_framed(), status };
+        Self { outcomes: SmallVec::from_const([outcome]), at: status.now }
+    }
+
     /// Whether every enforced limit admitted the request.
     #[inline]
     pub fn is_admitted(&self) -> bool {
-        admits(&self.outcomes)
+        !self.statuses().any(Status::refuses)
     }
 
     /// How long until the same request would be admitted, if nothing else is charged meanwhile.
@@ -52,7 +76,7 @@ impl Decision {
 
     /// The fewest units left under any enforced limit. `None` if no such limit was counted.
     pub fn remaining(&self) -> Option<u64> {
-        self.outcomes.iter().filter(|outcome| outcome.is_shown()).map(Outcome::remaining).min()
+        self.statuses().filter(|status| status.is_shown()).map(Status::remaining).min()
     }
 
     /// Whether a [failure policy](crate::OnFailure) decided for any limit, in place of the backend.
@@ -85,12 +109,12 @@ impl Decision {
     }
 
     pub(crate) fn verdict(&self) -> Verdict {
-        let refusals = self.outcomes.iter().filter(|outcome| outcome.refuses());
-        refusals.map(|outcome| outcome.reading.verdict).max().unwrap_or(Verdict::Fits)
+        let refusals = self.statuses().filter(|status| status.refuses());
+        refusals.map(Status::verdict).max().unwrap_or(Verdict::Fits)
     }
-}
 
-#[inline]
-pub(crate) fn admits(outcomes: &[Outcome]) -> bool {
-    !outcomes.iter().any(Outcome::refuses)
+    #[inline]
+    fn statuses(&self) -> impl Iterator<Item = &Status> {
+        self.outcomes.iter().map(|outcome| &outcome.status)
+    }
 }

@@ -1,29 +1,59 @@
-//! A counter's identity inside this process.
+//! The identity of a key, a limit or a counter inside this process.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hasher, RandomState};
+use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 
 use polymur_hash::PolymurHash;
 
 /// Polymur is a universal hash: without the seed, no choice of inputs makes a collision likely.
-static HALVES: LazyLock<[PolymurHash; 2]> = LazyLock::new(|| {
+/// foldhash promises no such thing, but is quick, and makes an accident rarer still.
+static HASHES: LazyLock<(PolymurHash, foldhash::fast::RandomState)> = LazyLock::new(|| {
     let random = || RandomState::new().hash_one(0);
-    [(); 2].map(|()| PolymurHash::from_u64x2_seed(random(), random()))
+    (PolymurHash::from_u64x2_seed(random(), random()), Default::default())
 });
 
-/// 128 bits of hash under a random seed that never leaves the process.
+/// Two hashes under random seeds that never leave the process.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Fingerprint(pub(crate) [u64; 2]);
 
 impl Fingerprint {
-    /// The fingerprint of what `self` stands for, followed by `bytes`.
+    /// Equal bytes of different kinds get different fingerprints.
     #[inline(always)]
-    pub(crate) fn and(self, bytes: &[u8]) -> Self {
-        // Polymur's own tweak would serve, but a large one overflows in a debug build.
-        let mixed = |so_far: u64| so_far.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
-        let [first, second] = &*HALVES;
-        Self([mixed(self.0[0]) ^ first.hash(bytes), mixed(self.0[1]) ^ second.hash(bytes)])
+    pub(super) fn of_bytes(kind: u8, bytes: &[u8]) -> Self {
+        let (universal, quick) = &*HASHES;
+        let mut second = quick.build_hasher();
+        second.write(bytes);
+        Self([universal.hash_with_tweak(bytes, kind.into()), second.finish()])
     }
+
+    /// An address fits in a word, so it is its own fingerprint. The 1 keeps 0.0.0.0 from the default.
+    #[inline]
+    pub(super) fn of_ipv4(address: Ipv4Addr) -> Self {
+        Self([1 << 32 | u64::from(address.to_bits()), 0])
+    }
+
+    /// The fingerprint of what `self` stands for, followed by `bytes`.
+    pub(crate) fn and(self, bytes: &[u8]) -> Self {
+        const NOT_A_KEY: u8 = 1;
+        let Self([first, second]) = Self::of_bytes(NOT_A_KEY, bytes);
+        Self([spread(self.0[0]) ^ first, spread(self.0[1]) ^ second])
+    }
+
+    /// The fingerprint of this limit's counter for `key`. Any of its bits can index a table.
+    #[inline]
+    pub(crate) fn of_counter(self, key: Self) -> Self {
+        let first = spread(self.0[0] ^ key.0[0]);
+        Self([first, self.0[1] ^ key.0[1] ^ (first >> 16)])
+    }
+}
+
+/// Mixes a word's bits. Each step can be undone, so different words stay different.
+#[inline]
+fn spread(word: u64) -> u64 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let product = word.wrapping_mul(ODD);
+    (product ^ (product >> 32)).wrapping_mul(ODD)
 }
 
 // Values in a log would help a client to work out the seed.

@@ -1,38 +1,14 @@
 //! Whom a counter counts.
 
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::{borrow::Cow, fmt, sync::Arc};
 
-use sha2::{Digest, Sha256};
-use smallvec::SmallVec;
+use super::{Fingerprint, Framed, KeyId, Source};
 
 /// One home or one server usually has a whole /64.
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 64;
 const NAT64_PREFIX: u128 = Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0).to_bits() >> 32;
-/// Longer keys go to the heap.
-const INLINE_BYTES: usize = 64;
-
-/// Where a part of a key came from. Redis keys depend on these bytes, so they never change.
-#[derive(Clone, Copy, Debug)]
-#[repr(u8)]
-pub(crate) enum Source {
-    Text = b't',
-    Integer = b'i',
-    Address = b'a',
-    Header = b'h',
-    BearerToken = b'b',
-    Query = b'q',
-    Method = b'm',
-    Path = b'p',
-    #[cfg(feature = "axum")]
-    Route = b'r',
-    #[cfg(feature = "axum")]
-    PathParam = b'n',
-    /// Follows the part that names a header or a parameter.
-    Value = b'v',
-    /// Stands for all the requests that have no key.
-    Missing = b'0',
-}
 
 /// Whom a limit counts: an address, an account, or several such parts together.
 ///
@@ -54,8 +30,12 @@ pub(crate) enum Source {
 /// assert_eq!(ip("2001:db8::1"), ip("2001:db8::2"));
 /// assert_eq!(ip("::ffff:203.0.113.7"), ip("203.0.113.7"));
 /// ```
-#[derive(PartialEq, Eq, Hash)]
-pub struct Key(SmallVec<[u8; INLINE_BYTES]>);
+#[derive(Clone)]
+pub struct Key {
+    framed: Framed,
+    /// Made as the key is, while its source is still at hand.
+    fingerprint: Fingerprint,
+}
 
 impl Key {
     /// The key that [`key::header`](crate::key::header) takes from a request with this header.
@@ -77,16 +57,22 @@ impl Key {
     #[inline(always)]
     pub fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address {
-            IpAddr::V4(address) => Self::part(Source::Address, &address.octets()),
+            IpAddr::V4(address) => Self::ipv4(address),
             IpAddr::V6(address) => Self::ipv6_network(address, ipv6_prefix),
         }
+    }
+
+    #[inline(always)]
+    fn ipv4(address: Ipv4Addr) -> Self {
+        let framed = Framed::part(Source::Address, &address.octets());
+        Self { framed, fingerprint: Fingerprint::of_ipv4(address) }
     }
 
     #[inline(never)]
     fn ipv6_network(address: Ipv6Addr, ipv6_prefix: u8) -> Self {
         let bits = address.to_bits();
         if address.to_ipv4_mapped().is_some() || bits >> 32 == NAT64_PREFIX {
-            return Self::part(Source::Address, &(bits as u32).to_be_bytes());
+            return Self::ipv4(Ipv4Addr::from_bits(bits as u32));
         }
         let prefix = ipv6_prefix.min(128);
         let host_mask = u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
@@ -97,66 +83,66 @@ impl Key {
 
     /// A name for this key that is fit for a log, and is the same in every process.
     pub fn id(&self) -> KeyId {
-        let mut id = [0; 16];
-        id.copy_from_slice(&Sha256::digest(self.framed())[..16]);
-        KeyId(id)
+        self.framed.id()
     }
 
-    /// Inlined, so that framing an address takes a few instructions and no call to copy memory.
     #[inline(always)]
     pub(crate) fn part(source: Source, bytes: &[u8]) -> Self {
-        let mut framed = [0; INLINE_BYTES];
-        let Some(body) = framed.get_mut(2..2 + bytes.len()) else {
-            return Self::long_part(source, bytes);
-        };
-        body.copy_from_slice(bytes);
-        [framed[0], framed[1]] = [source as u8, bytes.len() as u8];
-        Self(SmallVec::from_buf_and_len(framed, 2 + bytes.len()))
+        let fingerprint = Fingerprint::of_bytes(source as u8, bytes);
+        Self { framed: Framed::part(source, bytes), fingerprint }
     }
 
-    #[inline(always)]
+    /// Stands for all the requests that have no key.
+    #[inline]
     pub(crate) fn missing() -> Self {
-        Self::part(Source::Missing, b"")
-    }
-
-    fn long_part(source: Source, bytes: &[u8]) -> Self {
-        let mut key = Self(SmallVec::with_capacity(bytes.len() + 10));
-        key.push(source, bytes);
-        key
+        Self { framed: Framed::part(Source::Missing, b""), fingerprint: Fingerprint::default() }
     }
 
     pub(crate) fn named(source: Source, name: &str, value: &[u8]) -> Self {
-        let mut key = Self::part(source, name.as_bytes());
-        key.push(Source::Value, value);
-        key
-    }
-
-    fn push(&mut self, source: Source, bytes: &[u8]) {
-        match u8::try_from(bytes.len()) {
-            Ok(length) if length < u8::MAX => self.0.extend_from_slice(&[source as u8, length]),
-            _ => {
-                self.0.extend_from_slice(&[source as u8, u8::MAX]);
-                self.0.extend_from_slice(&(bytes.len() as u64).to_be_bytes());
-            }
-        }
-        self.0.extend_from_slice(bytes);
+        let mut framed = Framed::part(source, name.as_bytes());
+        framed.push(Source::Value, value);
+        Self::of_several_parts(framed)
     }
 
     pub(crate) fn and(mut self, next: impl Into<Self>) -> Self {
-        self.0.extend_from_slice(next.into().framed());
-        self
+        self.framed.append(&next.into().framed);
+        Self::of_several_parts(self.framed)
+    }
+
+    /// The parts are hashed together, so that it does not matter how they were grouped.
+    fn of_several_parts(framed: Framed) -> Self {
+        const NO_SOURCE: u8 = 0;
+        Self { fingerprint: Fingerprint::of_bytes(NO_SOURCE, framed.as_bytes()), framed }
     }
 
     #[inline]
-    pub(crate) fn framed(&self) -> &[u8] {
-        &self.0
+    pub(crate) fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
+    }
+
+    #[inline]
+    pub(crate) fn framed(&self) -> &Framed {
+        &self.framed
+    }
+
+    #[inline]
+    pub(crate) fn into_framed(self) -> Framed {
+        self.framed
     }
 }
 
-// The derived form would copy a byte at a time.
-impl Clone for Key {
-    fn clone(&self) -> Self {
-        Self(SmallVec::from_slice(&self.0))
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.framed == other.framed
+    }
+}
+
+impl Eq for Key {}
+
+/// Leaves the fingerprint out, since it differs from one process to the next.
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.framed.hash(state);
     }
 }
 
@@ -198,26 +184,5 @@ impl<A: Into<Key>, B: Into<Key>> From<(A, B)> for Key {
 impl<A: Into<Key>, B: Into<Key>, C: Into<Key>> From<(A, B, C)> for Key {
     fn from((a, b, c): (A, B, C)) -> Self {
         a.into().and(b).and(c)
-    }
-}
-
-/// 128 bits of a [`Key`]'s SHA-256. It prints as the 32 hex digits in the counter's Redis key.
-///
-/// It hides a secret such as an API key. A key that can be guessed, such as an address, can be
-/// found again by trying candidates.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct KeyId([u8; 16]);
-
-impl fmt::Display for KeyId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut digits = [0; 32];
-        hex::encode_to_slice(self.0, &mut digits).map_err(|_| fmt::Error)?;
-        f.pad(str::from_utf8(&digits).map_err(|_| fmt::Error)?)
-    }
-}
-
-impl fmt::Debug for KeyId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "KeyId({self})")
     }
 }

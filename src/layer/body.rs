@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::tally::Tally;
+use super::counting::Counting;
 use crate::response::ResponseStatus;
 
 pin_project! {
@@ -30,7 +30,7 @@ pin_project! {
 
 /// Waits for a gRPC status in the trailers, and holds them back until it is counted.
 struct Watch {
-    tally: Box<Tally>,
+    counting: Box<Counting>,
     trailers: Option<Frame<Bytes>>,
 }
 
@@ -40,8 +40,10 @@ impl<B> ResponseBody<B> {
         Self { kind: Kind::Inner { body, watch: None } }
     }
 
-    pub(super) fn watching(body: B, tally: Box<Tally>) -> Self {
-        Self { kind: Kind::Inner { body, watch: Some(Box::new(Watch { tally, trailers: None })) } }
+    pub(super) fn watching(body: B, counting: Box<Counting>) -> Self {
+        Self {
+            kind: Kind::Inner { body, watch: Some(Box::new(Watch { counting, trailers: None })) },
+        }
     }
 
     pub(super) fn refusal(unsent: Bytes) -> Self {
@@ -78,10 +80,10 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
             let Some(status) = trailers.and_then(ResponseStatus::of_trailers) else {
                 return Poll::Ready(frame);
             };
-            watch.tally.settle(status);
+            watch.counting.settle(status);
             watch.trailers = frame.and_then(Result::ok);
         }
-        ready!(watch.tally.poll_settled(cx));
+        ready!(watch.counting.poll_settled(cx));
         Poll::Ready(watch.trailers.take().map(Ok))
     }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{Response, request::Parts};
 
-use super::{Gate, RateLimitLayer, Rule};
+use super::rules::{Replaceable, Rules};
+use super::{Config, RateLimitLayer, Rule};
 use crate::decision::Denial;
 use crate::error::Error;
 use crate::key::{Networks, Proxies};
@@ -16,13 +17,13 @@ use crate::response::HeaderStyle;
 #[derive(Debug)]
 #[must_use]
 pub struct RateLimitLayerBuilder {
-    gate: Gate,
+    config: Config,
     rules: Vec<Rule>,
 }
 
 impl RateLimitLayerBuilder {
     pub(super) fn new(limiter: Limiter) -> Self {
-        Self { gate: Gate::new(limiter), rules: Vec::new() }
+        Self { config: Config::new(limiter), rules: Vec::new() }
     }
 
     /// Adds a rule. A request is charged to all the rules that apply to it, or to none.
@@ -38,7 +39,7 @@ impl RateLimitLayerBuilder {
 
     /// Lets through, uncounted, the requests that pass `predicate` or any other one given here.
     pub fn skip(mut self, predicate: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
-        self.gate.skips.push(Arc::new(predicate));
+        self.config.skips.push(Arc::new(predicate));
         self
     }
 
@@ -53,7 +54,7 @@ impl RateLimitLayerBuilder {
 
     /// Which quota headers to send.
     pub fn headers(mut self, style: HeaderStyle) -> Self {
-        self.gate.style = style;
+        self.config.style = style;
         self
     }
 
@@ -90,7 +91,7 @@ impl RateLimitLayerBuilder {
         hook: impl Fn(&Parts, &Denial) -> Response<B> + Send + Sync + 'static,
     ) -> Self {
         let hook = move |request: &Parts, denial: &Denial| hook(request, denial).map(Into::into);
-        self.gate.denial_response = Some(Box::new(hook));
+        self.config.denial_response = Some(Box::new(hook));
         self
     }
 
@@ -100,9 +101,8 @@ impl RateLimitLayerBuilder {
     ///
     /// If a rule's name or extractor is invalid, two names differ only in case or not at all, or
     /// there are more than 64 rules.
-    pub fn build(self) -> Result<RateLimitLayer, Error> {
-        let layer = RateLimitLayer(Arc::new(self.gate));
-        layer.replace_rules(self.rules)?;
-        Ok(layer)
+    pub fn build(mut self) -> Result<RateLimitLayer, Error> {
+        self.config.rules = Replaceable::new(Rules::new(self.rules)?);
+        Ok(RateLimitLayer(Arc::new(self.config)))
     }
 }

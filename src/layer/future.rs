@@ -11,8 +11,11 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::ResponseBody;
-use super::gate::{Epilogue, Gate, Plan};
-use super::tally::Tally;
+use super::admit::{AfterResponse, Answered};
+use super::config::Config;
+use super::counting::Counting;
+use super::rules::{Matches, Rules};
+use crate::limiter::Pending;
 use crate::response::ResponseStatus;
 
 pin_project! {
@@ -31,36 +34,41 @@ pin_project! {
     #[project = Projected]
     enum State<S, B, F, R> {
         Deciding {
-            verdict: BoxFuture<'static, Result<(Parts, Epilogue), Response<Bytes>>>,
+            verdict: BoxFuture<'static, Result<(Parts, AfterResponse), Response<Bytes>>>,
             waiting: Option<Box<(S, B)>>,
         },
-        Calling { #[pin] response: F, epilogue: Epilogue },
-        Settling { tally: Box<Tally>, response: Option<Box<R>> },
+        Calling { #[pin] response: F, after: AfterResponse },
+        Settling { counting: Box<Counting>, response: Option<Box<R>> },
         Refused { response: Response<Bytes> },
     }
 }
 
 impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     pub(super) fn deciding(
-        gate: Arc<Gate>,
-        mut plan: Plan,
+        config: Arc<Config>,
+        rules: Arc<Rules>,
+        matches: Matches,
+        pending: Pending,
         mut head: Parts,
         body: B,
         ready: S,
     ) -> Self {
         let verdict = Box::pin(async move {
-            let at = gate.limiter.decide(&mut plan.outcomes).await;
-            match gate.conclude(&mut plan, at, &mut head) {
-                Ok(epilogue) => Ok((head, epilogue)),
-                Err(refusal) => Err(gate.refuse(&refusal, &head)),
+            let checks = rules.checks(&matches);
+            let statuses = config.limiter.finish(&checks, pending).await;
+            let answered =
+                Answered { rules: &rules, matches: &matches, checks: &checks, statuses: &statuses };
+            match answered.admit(&config, &mut head) {
+                Ok(after) => Ok((head, after)),
+                Err(refusal) => Err(config.refuse(&refusal, &head)),
             }
         });
         Self { state: State::Deciding { verdict, waiting: Some(Box::new((ready, body))) } }
     }
 
     #[inline]
-    pub(super) fn calling(response: S::Future, epilogue: Epilogue) -> Self {
-        Self { state: State::Calling { response, epilogue } }
+    pub(super) fn calling(response: S::Future, after: AfterResponse) -> Self {
+        Self { state: State::Calling { response, after } }
     }
 
     pub(super) fn refused(response: Response<Bytes>) -> Self {
@@ -81,29 +89,29 @@ where
             let next = match state.as_mut().project() {
                 Projected::Deciding { verdict, waiting } => match ready!(verdict.as_mut().poll(cx))
                 {
-                    Ok((head, epilogue)) => {
+                    Ok((head, after)) => {
                         let (mut service, body) = *waiting.take().expect("a state is left once");
                         let response = service.call(Request::from_parts(head, body));
-                        State::Calling { response, epilogue }
+                        State::Calling { response, after }
                     }
                     Err(response) => State::Refused { response },
                 },
-                Projected::Calling { response, epilogue } => {
+                Projected::Calling { response, after } => {
                     let mut response = ready!(response.poll(cx))?;
-                    epilogue.headers.add_to(response.headers_mut());
-                    let Some(mut tally) = epilogue.tally.take() else {
+                    after.headers.add_to(response.headers_mut());
+                    let Some(mut counting) = after.counting.take() else {
                         return Poll::Ready(Ok(response.map(ResponseBody::passing)));
                     };
                     let Some(status) = ResponseStatus::of(&response) else {
                         return Poll::Ready(Ok(
-                            response.map(|body| ResponseBody::watching(body, tally))
+                            response.map(|body| ResponseBody::watching(body, counting))
                         ));
                     };
-                    tally.settle(status);
-                    State::Settling { tally, response: Some(Box::new(response)) }
+                    counting.settle(status);
+                    State::Settling { counting, response: Some(Box::new(response)) }
                 }
-                Projected::Settling { tally, response } => {
-                    ready!(tally.poll_settled(cx));
+                Projected::Settling { counting, response } => {
+                    ready!(counting.poll_settled(cx));
                     let response = response.take().expect("polled after completion");
                     return Poll::Ready(Ok(response.map(ResponseBody::passing)));
                 }

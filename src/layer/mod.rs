@@ -1,25 +1,28 @@
 //! The Tower layer: rules, and the service that applies them.
 
+mod admit;
 mod allowance;
 mod body;
 mod builder;
+mod config;
 mod count;
+mod counting;
 mod future;
-mod gate;
 mod rule;
+mod rules;
 mod service;
-mod tally;
 
 use std::sync::Arc;
 
 pub use allowance::Allowance;
 pub use body::ResponseBody;
 pub use builder::RateLimitLayerBuilder;
+use config::Config;
 pub use count::Count;
 pub use future::ResponseFuture;
-use gate::{Gate, Plan};
 use http::request::Parts;
 pub use rule::{OnMissingKey, Rule};
+use rules::{Matches, Rules};
 pub use service::RateLimit;
 use tower_layer::Layer;
 
@@ -57,7 +60,7 @@ use crate::quota::Quota;
 /// # }
 /// ```
 #[derive(Clone, Debug)]
-pub struct RateLimitLayer(Arc<Gate>);
+pub struct RateLimitLayer(Arc<Config>);
 
 impl RateLimitLayer {
     /// `quota` for each [peer address](key::peer_ip), counted in this process.
@@ -91,7 +94,7 @@ impl RateLimitLayer {
     ///
     /// As [`build`](RateLimitLayerBuilder::build). The old rules then stay.
     pub fn replace_rules(&self, rules: impl IntoIterator<Item = Rule>) -> Result<(), Error> {
-        self.0.rules.store(Arc::new(rule::checked(rules)?));
+        self.0.rules.replace(Rules::new(rules)?);
         Ok(())
     }
 
@@ -102,7 +105,8 @@ impl RateLimitLayer {
     ///
     /// If the head lacks a peer address or a key that a rule requires.
     pub async fn explain(&self, request: &Parts) -> Result<Decision, Error> {
-        Ok(self.limiter().peek_at(self.undecided(request)?).await)
+        let (rules, matches) = self.matches(request)?;
+        Ok(self.limiter().peek_checks(&rules.checks(&matches)).await)
     }
 
     /// [Resets](Limiter::reset) every counter that a request with this head would be charged to,
@@ -112,17 +116,19 @@ impl RateLimitLayer {
     ///
     /// As [`explain`](Self::explain), or if the backend fails.
     pub async fn reset(&self, request: &Parts) -> Result<(), Error> {
+        let (rules, matches) = self.matches(request)?;
         let mut result = Ok(());
-        for outcome in self.undecided(request)?.outcomes() {
-            result = result.and(self.limiter().reset_counter(outcome).await);
+        for check in rules.checks(&matches) {
+            result = result.and(self.limiter().reset(check.limit, check.key).await);
         }
         result
     }
 
-    fn undecided(&self, request: &Parts) -> Result<Decision, Error> {
-        let mut plan = Plan::default();
-        self.0.plan(request, &mut plan).map_err(|refusal| Error::invalid(refusal.message()))?;
-        Ok(plan.take_decision(0))
+    fn matches(&self, request: &Parts) -> Result<(Arc<Rules>, Matches), Error> {
+        let (rules, mut matches) = (self.0.rules.load().clone(), Matches::new());
+        let found = self.0.find_matches(&rules, request, &mut matches);
+        found.map_err(|refusal| Error::invalid(refusal.message()))?;
+        Ok((rules, matches))
     }
 }
 

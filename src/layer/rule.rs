@@ -4,19 +4,14 @@ use std::collections::HashSet;
 use std::{fmt, sync::Arc, time::Duration};
 
 use http::request::Parts;
-use smallvec::SmallVec;
 
 use super::{Allowance, Count};
-use crate::decision::Outcome;
-use crate::error::{Error, quoted};
+use crate::error::Error;
 use crate::identity::Key;
-use crate::key::{Extractor, NoPeer};
-use crate::limit::{Limit, MAX_LIMITS, OnFailure};
+use crate::key::Extractor;
+use crate::limit::{Limit, OnFailure};
 use crate::quota::Quota;
-use crate::response::Refusal;
 
-/// Inline, so that a request under a few rules allocates nothing.
-pub(super) type Outcomes = SmallVec<[Outcome; 4]>;
 pub(super) type Predicate = Arc<dyn Fn(&Parts) -> bool + Send + Sync>;
 type CostHook = Arc<dyn Fn(&Parts) -> u64 + Send + Sync>;
 type QuotaHook = Arc<dyn Fn(&Parts, &Key) -> Allowance + Send + Sync>;
@@ -68,13 +63,19 @@ pub enum OnMissingKey {
 #[must_use]
 pub struct Rule {
     /// A bad name is reported when the layer is built.
-    limit: Result<Limit, Error>,
-    key: Extractor,
-    conditions: Vec<Predicate>,
-    on_missing_key: OnMissingKey,
-    exempt_keys: Arc<HashSet<Key>>,
-    quota: Option<QuotaHook>,
-    cost: Option<CostHook>,
+    pub(super) limit: Result<Limit, Error>,
+    pub(super) options: Options,
+}
+
+/// All of a rule but its limit.
+#[derive(Clone)]
+pub(super) struct Options {
+    pub(super) key: Extractor,
+    pub(super) conditions: Vec<Predicate>,
+    pub(super) on_missing_key: OnMissingKey,
+    pub(super) exempt_keys: HashSet<Key>,
+    pub(super) quota: Option<QuotaHook>,
+    pub(super) cost: Option<CostHook>,
     pub(super) count: Count,
     pub(super) has_receipt: bool,
 }
@@ -93,34 +94,34 @@ impl Rule {
     }
 
     fn of(limit: Result<Limit, Error>, key: Extractor) -> Self {
-        Self {
-            limit,
+        let options = Options {
             key,
             conditions: Vec::new(),
             on_missing_key: OnMissingKey::default(),
-            exempt_keys: Arc::default(),
+            exempt_keys: HashSet::new(),
             quota: None,
             cost: None,
             count: Count::all(),
             has_receipt: false,
-        }
+        };
+        Self { limit, options }
     }
 
     /// Applies the rule only to requests that pass `predicate`, and every other one given here.
     pub fn when(mut self, predicate: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
-        self.conditions.push(Arc::new(predicate));
+        self.options.conditions.push(Arc::new(predicate));
         self
     }
 
     /// What to do with a request that lacks the key.
     pub fn on_missing_key(mut self, action: OnMissingKey) -> Self {
-        self.on_missing_key = action;
+        self.options.on_missing_key = action;
         self
     }
 
     /// Does not apply the rule to these keys.
     pub fn exempt_keys(mut self, keys: impl IntoIterator<Item: Into<Key>>) -> Self {
-        Arc::make_mut(&mut self.exempt_keys).extend(keys.into_iter().map(Into::into));
+        self.options.exempt_keys.extend(keys.into_iter().map(Into::into));
         self
     }
 
@@ -130,19 +131,19 @@ impl Rule {
         mut self,
         hook: impl Fn(&Parts, &Key) -> A + Send + Sync + 'static,
     ) -> Self {
-        self.quota = Some(Arc::new(move |request, key| hook(request, key).into()));
+        self.options.quota = Some(Arc::new(move |request, key| hook(request, key).into()));
         self
     }
 
     /// Takes each request's cost from `hook`. Cost 0 is always admitted.
     pub fn cost_from(mut self, hook: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
-        self.cost = Some(Arc::new(hook));
+        self.options.cost = Some(Arc::new(hook));
         self
     }
 
     /// Counts only the requests that end a certain way.
     pub fn count(mut self, count: Count) -> Self {
-        self.count = count;
+        self.options.count = count;
         self
     }
 
@@ -151,7 +152,7 @@ impl Rule {
     ///
     /// If the handler takes the receipt before it responds, [`count`](Self::count) leaves it alone.
     pub fn with_receipt(mut self) -> Self {
-        self.has_receipt = true;
+        self.options.has_receipt = true;
         self
     }
 
@@ -169,79 +170,16 @@ impl Rule {
     pub fn on_failure(self, policy: OnFailure) -> Self {
         Self { limit: self.limit.map(|limit| limit.on_failure(policy)), ..self }
     }
-
-    /// Adds this rule's outcome, if the rule applies, and says whether it did.
-    ///
-    /// The outcome is filled in where it lies, because moving it costs as much as deciding it.
-    #[inline(always)]
-    pub(super) fn plan(&self, request: &Parts, outcomes: &mut Outcomes) -> Result<bool, Refusal> {
-        let Ok(limit) = &self.limit else { return Ok(false) };
-        if !self.conditions.iter().all(|applies| applies(request)) {
-            return Ok(false);
-        }
-        let index = outcomes.len();
-        outcomes.push(Outcome::keyless(limit));
-        let applies = self.fill(limit, request, &mut outcomes[index])?;
-        if !applies {
-            outcomes.truncate(index);
-        }
-        Ok(applies)
-    }
-
-    #[inline(always)]
-    fn fill(&self, limit: &Limit, request: &Parts, outcome: &mut Outcome) -> Result<bool, Refusal> {
-        match (self.key.fill(request, &mut outcome.key), self.on_missing_key) {
-            (Ok(true), _) | (Ok(false), OnMissingKey::Share) => {}
-            (Ok(false), OnMissingKey::Reject) if !limit.shadow => {
-                return Err(Refusal::MissingKey(limit.name.clone()));
-            }
-            (Err(NoPeer), _) if !limit.shadow => return Err(Refusal::NoPeer),
-            _ => return Ok(false),
-        }
-        let key = &outcome.key;
-        if !self.exempt_keys.is_empty() && self.exempt_keys.contains(key) {
-            return Ok(false);
-        }
-        let allowance = self.quota.as_ref().map_or(Allowance::Default, |hook| hook(request, key));
-        let limit = match allowance {
-            Allowance::Default => limit,
-            Allowance::Quota(quota) => &limit.clone().with_quota(quota),
-            Allowance::Unlimited => return Ok(false),
-        };
-        outcome.counter = limit.counter(key);
-        outcome.cost = self.cost.as_ref().map_or(1, |hook| hook(request));
-        outcome.demand = limit.demand(outcome.cost, self.count.afterwards);
-        Ok(true)
-    }
-}
-
-pub(super) fn checked(rules: impl IntoIterator<Item = Rule>) -> Result<Vec<Rule>, Error> {
-    let rules: Vec<_> = rules.into_iter().take(MAX_LIMITS + 1).collect();
-    if rules.len() > MAX_LIMITS {
-        return Err(Error::invalid(format!(
-            "a layer has at most {MAX_LIMITS} rules; let one rule vary with `quota_from`"
-        )));
-    }
-    let mut names = HashSet::new();
-    for rule in &rules {
-        let name = rule.limit.as_ref().map_err(Error::clone)?.name();
-        if let Some(fault) = &rule.key.fault {
-            return Err(Error::invalid(format!("in the rule {name}: {fault}")));
-        }
-        // The RateLimit headers compare names without case.
-        if !names.insert(name.to_ascii_lowercase()) {
-            return Err(Error::invalid(format!(
-                "two rules are named {}; give each its own name, such as \"{name}-2\"",
-                quoted(name)
-            )));
-        }
-    }
-    Ok(rules)
 }
 
 impl fmt::Debug for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut rule = f.debug_struct("Rule");
-        rule.field("limit", &self.limit).field("count", &self.count).finish_non_exhaustive()
+        f.debug_struct("Rule").field("limit", &self.limit).field("options", &self.options).finish()
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options").field("count", &self.count).finish_non_exhaustive()
     }
 }

@@ -6,8 +6,11 @@ use std::{mem, sync::Arc};
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::gate::{Epilogue, Gate, Plan};
+use super::admit::{AfterResponse, Answered};
+use super::config::Config;
+use super::rules::Matches;
 use super::{ResponseBody, ResponseFuture};
+use crate::counter::Statuses;
 
 /// The service that a [`RateLimitLayer`](super::RateLimitLayer) makes.
 ///
@@ -15,21 +18,12 @@ use super::{ResponseBody, ResponseFuture};
 #[derive(Clone, Debug)]
 pub struct RateLimit<S> {
     inner: S,
-    gate: Arc<Gate>,
+    config: Arc<Config>,
 }
 
 impl<S> RateLimit<S> {
-    pub(super) fn new(inner: S, gate: Arc<Gate>) -> Self {
-        Self { inner, gate }
-    }
-
-    /// The instance that was polled ready may hold a permit, so it must be called or dropped.
-    fn take_ready(&mut self) -> S
-    where
-        S: Clone,
-    {
-        let fresh = self.inner.clone();
-        mem::replace(&mut self.inner, fresh)
+    pub(super) fn new(inner: S, config: Arc<Config>) -> Self {
+        Self { inner, config }
     }
 }
 
@@ -49,33 +43,40 @@ where
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.into_parts();
-        let mut plan = Plan::default();
-        let verdict = match self.gate.plan(&head, &mut plan) {
+        let Self { inner, config } = self;
+        let (rules, mut matches) = (config.rules.load(), Matches::new());
+        let verdict = match config.find_matches(&rules, &head, &mut matches) {
             Err(refusal) => Err(refusal),
-            Ok(()) if plan.outcomes.is_empty() => Ok(Epilogue::default()),
-            Ok(()) => match self.gate.limiter.decide_at_once(&mut plan.outcomes) {
-                Some(at) => self.gate.conclude(&mut plan, at, &mut head),
-                None => {
+            Ok(()) if matches.is_empty() => Ok(AfterResponse::default()),
+            Ok(()) => {
+                let (checks, mut statuses) = (rules.checks(&matches), Statuses::new());
+                if let Some(pending) = config.limiter.start(&checks, &mut statuses) {
+                    drop(checks);
+                    let (config, rules, ready) = (config.clone(), rules.clone(), take_ready(inner));
                     return ResponseFuture::deciding(
-                        self.gate.clone(),
-                        plan,
-                        head,
-                        body,
-                        self.take_ready(),
+                        config, rules, matches, pending, head, body, ready,
                     );
                 }
-            },
+                Answered { rules: &rules, matches: &matches, checks: &checks, statuses: &statuses }
+                    .admit(config, &mut head)
+            }
         };
         match verdict {
-            Ok(epilogue) => {
-                ResponseFuture::calling(self.inner.call(Request::from_parts(head, body)), epilogue)
+            Ok(after) => {
+                ResponseFuture::calling(inner.call(Request::from_parts(head, body)), after)
             }
             Err(refusal) => {
-                drop(self.take_ready());
-                ResponseFuture::refused(self.gate.refuse(&refusal, &head))
+                drop(take_ready(inner));
+                ResponseFuture::refused(config.refuse(&refusal, &head))
             }
         }
     }
+}
+
+/// The instance that was polled ready may hold a permit, so it must be called or dropped.
+fn take_ready<S: Clone>(service: &mut S) -> S {
+    let fresh = service.clone();
+    mem::replace(service, fresh)
 }
 
 /// So that one gRPC service can be limited and still be added to a tonic server.

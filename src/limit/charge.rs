@@ -1,9 +1,7 @@
 //! One limit, one key and a cost.
 
 use super::Limit;
-use crate::clock::Micros;
 use crate::identity::Key;
-use crate::quota::Quota;
 
 /// A cost to put on one key's counter of one limit.
 ///
@@ -46,37 +44,5 @@ impl Charge {
     pub fn afterwards(mut self) -> Self {
         self.afterwards = true;
         self
-    }
-}
-
-/// What a backend is asked to do to one counter.
-///
-/// A check needs and takes its cost, a peek only needs it, and an unconditional charge only takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Demand {
-    pub(crate) quota: Quota,
-    /// The units that must be free. 0 always fits, even in a lockout.
-    pub(crate) need: u64,
-    /// The units to take if this fits, and so does every enforced demand beside it.
-    pub(crate) take: u64,
-    /// The lockout to start if this does not fit.
-    pub(crate) lockout: Micros,
-    pub(crate) shadow: bool,
-    pub(crate) is_peek: bool,
-}
-
-impl Demand {
-    pub(crate) fn peek(self) -> Self {
-        Self { take: 0, lockout: 0, is_peek: true, ..self }
-    }
-
-    /// An enforced demand with no lockout.
-    #[cfg(feature = "redis")]
-    pub(crate) fn plain(quota: Quota, need: u64, take: u64) -> Self {
-        Self { quota, need, take, lockout: 0, shadow: false, is_peek: false }
-    }
-
-    pub(crate) fn unconditional(self, units: u64) -> Self {
-        Self { need: 0, take: units, ..self }
     }
 }

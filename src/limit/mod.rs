@@ -6,13 +6,12 @@ mod on_failure;
 use std::time::Duration;
 
 pub use charge::Charge;
-pub(crate) use charge::Demand;
 pub use on_failure::OnFailure;
 pub(crate) use on_failure::Policy;
 
 use crate::clock::{self, Micros};
 use crate::error::Error;
-use crate::identity::{Fingerprint, Key, Name};
+use crate::identity::{Fingerprint, Name};
 use crate::quota::{MAX_PERIOD, Quota};
 
 /// The most rules in a layer, and the most charges in one atomic call.
@@ -20,7 +19,7 @@ pub(crate) const MAX_LIMITS: usize = 64;
 
 /// A name, a [`Quota`] and its options.
 ///
-/// A counter is named by its limit's name, algorithm and period, and by a [`Key`].
+/// A counter is named by its limit's name, algorithm and period, and by a [`Key`](crate::Key).
 /// Layers and direct calls that share a limiter, or a Redis prefix, share the counters of equal
 /// name. The limit and the burst are not part of it, so a change of plan keeps what was used.
 ///
@@ -98,24 +97,6 @@ impl Limit {
     /// The quota.
     pub fn quota(&self) -> Quota {
         self.quota
-    }
-
-    #[inline(always)]
-    pub(crate) fn counter(&self, key: &Key) -> Fingerprint {
-        self.fingerprint.and(key.framed())
-    }
-
-    #[inline]
-    pub(crate) fn demand(&self, cost: u64, afterwards: bool) -> Demand {
-        let (need, take) = if afterwards { (cost.min(1), 0) } else { (cost, cost) };
-        Demand {
-            quota: self.quota,
-            need,
-            take,
-            lockout: self.lockout,
-            shadow: self.shadow,
-            is_peek: false,
-        }
     }
 }
 

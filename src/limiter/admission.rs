@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Limiter, Receipt};
+use crate::counter::{Check, Status};
 use crate::decision::Decision;
 
 /// An admitted [`Decision`], and the [`Receipt`]s to settle it with. Clones share the receipts.
@@ -22,16 +23,16 @@ struct Shared {
 }
 
 impl Admission {
+    /// Issues a receipt for each check that wants one.
     pub(crate) fn new(
         limiter: &Limiter,
-        decision: Decision,
-        wants_receipt: impl Fn(usize) -> bool,
+        checks: &[Check<'_>],
+        statuses: &[Status],
         outer: Option<Self>,
     ) -> Self {
-        let issue =
-            |(index, outcome)| wants_receipt(index).then(|| Receipt::new(limiter, outcome))?;
-        let receipts = Mutex::new(decision.outcomes.iter().enumerate().map(issue).collect());
-        Self(Arc::new(Shared { decision, receipts, outer }))
+        let issue = |(check, status)| Receipt::new(limiter, check, status);
+        let receipts = Mutex::new(checks.iter().zip(statuses).map(issue).collect());
+        Self(Arc::new(Shared { decision: limiter.decision(checks, statuses), receipts, outer }))
     }
 
     /// The decision that admitted the request.

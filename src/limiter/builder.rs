@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{Limiter, Observer, Remote, Shared};
-use crate::backend::{DEFAULT_MAX_KEYS, Kind, MemoryBackend, Store};
+use crate::backend::{Counters, DEFAULT_MAX_KEYS, MemoryBackend};
 use crate::decision::Decision;
 use crate::limit::OnFailure;
 
@@ -12,7 +12,7 @@ use crate::limit::OnFailure;
 #[derive(Debug)]
 #[must_use]
 pub struct LimiterBuilder {
-    store: Store,
+    counters: Counters,
     on_failure: OnFailure,
     fallback_max_keys: usize,
     denial_cache: Duration,
@@ -20,9 +20,9 @@ pub struct LimiterBuilder {
 }
 
 impl LimiterBuilder {
-    pub(super) fn new(store: Store) -> Self {
+    pub(super) fn new(counters: Counters) -> Self {
         Self {
-            store,
+            counters,
             on_failure: OnFailure::local(),
             fallback_max_keys: DEFAULT_MAX_KEYS,
             denial_cache: Duration::from_secs(1),
@@ -81,9 +81,9 @@ impl LimiterBuilder {
 
     /// Makes the limiter.
     pub fn build(self) -> Limiter {
-        let (memory, remote) = match self.store.0 {
-            Kind::Memory(memory) => (memory, None),
-            Kind::Remote(store) => {
+        let (memory, remote) = match self.counters {
+            Counters::Memory(memory) => (memory, None),
+            Counters::Remote(store) => {
                 let fallback = MemoryBackend::new().max_keys(self.fallback_max_keys);
                 let fallback = fallback.clock(store.clock().clone()).build();
                 (fallback, Some(Remote::new(store, self.on_failure, self.denial_cache)))

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use quick_cache::sync::Cache;
 
 use crate::clock::{Clock, Micros};
-use crate::decision::{self, Outcome, Reading, Verdict};
+use crate::counter::{self, Check, Op, Origin, Status, Statuses, Verdict};
 use crate::identity::Fingerprint;
 
 const CAPACITY: usize = 16_384;
@@ -25,9 +25,7 @@ pub(super) struct DenialCache {
 }
 
 struct Remembered {
-    readings: Box<[Reading]>,
-    /// By the backend's clock. The rest are by this process's.
-    decided_at: Micros,
+    statuses: Box<[Status]>,
     /// Waits count down from here, so that they are never too short.
     received_at: Micros,
     /// This counts from the asking, so that a denial never outlives its wait.
@@ -39,7 +37,7 @@ struct Remembered {
 }
 
 /// How things stood before the backend was asked.
-pub(super) struct Miss {
+pub(crate) struct Miss {
     asked_at: Micros,
     writes: u32,
 }
@@ -50,12 +48,17 @@ impl DenialCache {
         Self { at_most, denials: Cache::new(CAPACITY), writes, all_valid_until: 0.into() }
     }
 
-    /// Fills in the outcomes and returns the time, if the same request was denied a moment ago.
-    pub(super) fn recall(&self, outcomes: &mut [Outcome], now: Micros) -> Result<Micros, Miss> {
-        let stripe = |outcome: &Outcome| self.stripe(outcome.counter).load(SeqCst);
-        let writes = outcomes.iter().map(stripe).fold(0, u32::wrapping_add);
+    /// Adds the statuses, if the same request was denied a moment ago.
+    pub(super) fn recall(
+        &self,
+        checks: &[Check<'_>],
+        statuses: &mut Statuses,
+        now: Micros,
+    ) -> Result<(), Miss> {
+        let stripe = |check: &Check<'_>| self.stripe(check.counter()).load(SeqCst);
+        let writes = checks.iter().map(stripe).fold(0, u32::wrapping_add);
         let miss = Miss { asked_at: now, writes };
-        if now >= self.all_valid_until.load(SeqCst) || is_peek(outcomes) {
+        if now >= self.all_valid_until.load(SeqCst) || is_peek(checks) {
             return Err(miss);
         }
         let is_usable = |denial: &Arc<Remembered>| {
@@ -63,43 +66,40 @@ impl DenialCache {
                 && (denial.received_at..denial.valid_until).contains(&now)
                 && (now < denial.refresh_from || denial.is_being_refreshed.swap(true, SeqCst))
         };
-        let denial = self.denials.get(&fingerprint(outcomes)).filter(is_usable).ok_or(miss)?;
+        let denial = self.denials.get(&fingerprint(checks)).filter(is_usable).ok_or(miss)?;
         let elapsed = now - denial.received_at;
-        for (outcome, reading) in outcomes.iter_mut().zip(&denial.readings) {
-            outcome.reading = reading.after(elapsed);
-        }
-        Ok(denial.decided_at + elapsed)
+        statuses.extend(denial.statuses.iter().map(|status| status.after(elapsed)));
+        Ok(())
     }
 
     /// Notes what the request wrote, and remembers it if the backend denied it.
     pub(super) fn learn(
         &self,
         miss: Miss,
-        outcomes: &[Outcome],
-        decided_at: Micros,
+        checks: &[Check<'_>],
+        statuses: &[Status],
         clock: &Clock,
     ) {
-        let admitted = decision::admits(outcomes);
-        for &Outcome { demand, reading, counter, .. } in outcomes {
-            let began_lockout = demand.lockout > 0 && reading.locked_for == demand.lockout;
-            if (admitted && demand.take > 0) || began_lockout {
-                self.forget(counter);
+        let admitted = counter::admits(statuses);
+        for (check, status) in checks.iter().zip(statuses) {
+            let began_lockout = check.lockout() > 0 && status.locked_for() == check.lockout();
+            if (admitted && check.op.take() > 0) || began_lockout {
+                self.forget(check.counter());
             }
         }
         // If a write has overtaken this reply, `miss.writes` is behind and the denial is never used.
         if admitted
             || self.at_most == 0
-            || is_peek(outcomes)
-            || outcomes.iter().any(Outcome::is_fallback)
+            || is_peek(checks)
+            || statuses.iter().any(|status| status.origin != Origin::Backend)
         {
             return;
         }
 
-        let lifetime = outcomes.iter().map(unchanged_for).fold(self.at_most, Micros::min);
+        let lifetime = statuses.iter().map(unchanged_for).fold(self.at_most, Micros::min);
         let refresh_after = self.at_most - self.at_most / 10;
         let denial = Remembered {
-            readings: outcomes.iter().map(|outcome| outcome.reading).collect(),
-            decided_at,
+            statuses: statuses.into(),
             received_at: clock.now(),
             valid_until: miss.asked_at.saturating_add(lifetime),
             refresh_from: miss.asked_at.saturating_add(refresh_after),
@@ -107,7 +107,7 @@ impl DenialCache {
             writes: miss.writes,
         };
         self.all_valid_until.fetch_max(denial.valid_until, SeqCst);
-        self.denials.insert(fingerprint(outcomes), Arc::new(denial));
+        self.denials.insert(fingerprint(checks), Arc::new(denial));
     }
 
     /// Voids every denial that involves the counter, and every one that is on its way.
@@ -121,24 +121,24 @@ impl DenialCache {
 }
 
 /// A peek is asked in order to learn the present state.
-fn is_peek(outcomes: &[Outcome]) -> bool {
-    outcomes.iter().any(|outcome| outcome.demand.is_peek)
+fn is_peek(checks: &[Check<'_>]) -> bool {
+    checks.iter().any(|check| matches!(check.op, Op::Peek { .. }))
 }
 
 /// For how long asking again would get the same verdict from this limit, and start no lockout.
-fn unchanged_for(Outcome { reading, .. }: &Outcome) -> Micros {
-    match reading.verdict {
-        _ if reading.locked_for > 0 => reading.locked_for,
-        Verdict::Wait(wait) => wait,
-        _ => Micros::MAX,
+fn unchanged_for(status: &Status) -> Micros {
+    match (status.locked_for(), status.verdict()) {
+        (0, Verdict::Wait(wait)) => wait,
+        (0, _) => Micros::MAX,
+        (locked_for, _) => locked_for,
     }
 }
 
-fn fingerprint(outcomes: &[Outcome]) -> Fingerprint {
-    outcomes.iter().fold(Fingerprint::default(), |so_far, outcome| {
-        let (demand, [high, low]) = (&outcome.demand, outcome.counter.0);
-        let (limit, capacity, shadow) = (demand.quota.limit, demand.quota.capacity, demand.shadow);
-        let fields = [high, low, limit, capacity, demand.need, demand.lockout, shadow.into()];
+fn fingerprint(checks: &[Check<'_>]) -> Fingerprint {
+    checks.iter().fold(Fingerprint::default(), |so_far, check| {
+        let ([high, low], quota) = (check.counter().0, check.quota());
+        let (need, lockout, shadow) = (check.op.need(), check.lockout(), check.limit.shadow.into());
+        let fields = [high, low, quota.limit, quota.capacity, check.cost, need, lockout, shadow];
         so_far.and(fields.map(u64::to_le_bytes).as_flattened())
     })
 }

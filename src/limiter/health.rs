@@ -1,6 +1,6 @@
 //! How a limiter is doing.
 
-use crate::backend::MemoryStore;
+use crate::backend::MemoryCounters;
 use crate::error::Error;
 
 /// A snapshot from [`Limiter::health`](crate::Limiter::health).
@@ -12,7 +12,7 @@ pub struct Health {
 }
 
 impl Health {
-    pub(super) fn new(outage: Option<Error>, memory: &MemoryStore) -> Self {
+    pub(super) fn new(outage: Option<Error>, memory: &MemoryCounters) -> Self {
         Self { outage, keys_in_memory: memory.len(), evictions: memory.evictions() }
     }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use metrics::{Counter, Histogram, counter, histogram};
 use quick_cache::sync::Cache;
 
-use crate::decision::{self, Outcome, Verdict};
+use crate::counter::{self, Check, Origin, Status};
 use crate::identity::Name;
 
 /// Finding a metric by its labels allocates, so the handles of this many are kept.
@@ -30,19 +30,19 @@ impl Default for Meters {
 }
 
 impl Meters {
-    pub(super) fn count(&self, outcomes: &[Outcome]) {
-        let admitted = decision::admits(outcomes);
-        for outcome in outcomes {
-            let label = match outcome.reading.verdict {
-                Verdict::Fits if admitted => "admitted",
-                Verdict::Fits => "denied_by_other",
-                Verdict::Unavailable => "unavailable",
-                _ if outcome.is_shadow() => "would_deny",
+    pub(super) fn count(&self, checks: &[Check<'_>], statuses: &[Status]) {
+        let admitted = counter::admits(statuses);
+        for (check, status) in checks.iter().zip(statuses) {
+            let label = match status {
+                Status { fits: true, .. } if admitted => "admitted",
+                Status { fits: true, .. } => "denied_by_other",
+                Status { origin: Origin::Uncounted, .. } => "unavailable",
+                Status { is_shadow: true, .. } => "would_deny",
                 _ => "denied",
             };
-            self.increment(&outcome.name, Event::Decision(label));
-            if outcome.is_fallback() {
-                self.increment(&outcome.name, Event::Fallback);
+            self.increment(&check.limit.name, Event::Decision(label));
+            if status.origin != Origin::Backend {
+                self.increment(&check.limit.name, Event::Fallback);
             }
         }
     }

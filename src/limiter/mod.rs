@@ -3,12 +3,12 @@
 mod admission;
 mod builder;
 mod denial_cache;
-mod errand;
 mod fallback;
 mod health;
 #[cfg(feature = "metrics")]
 mod meters;
 mod observer;
+mod pipeline;
 mod receipt;
 mod remote;
 
@@ -19,16 +19,17 @@ pub use builder::LimiterBuilder;
 use futures_util::{StreamExt, stream};
 pub use health::Health;
 use observer::Observer;
+pub(crate) use pipeline::Pending;
 pub use receipt::{Receipt, Settlement};
 use remote::Remote;
 use smallvec::SmallVec;
 
-use crate::backend::{Backend, MemoryStore, Operation};
-use crate::clock::{Clock, Micros};
-use crate::decision::{Decision, Denial, Outcome, Reading, Verdict};
+use crate::backend::{Backend, MemoryCounters};
+use crate::counter::{self, Check, Checks, Op, Statuses};
+use crate::decision::{Decision, Denial, Outcome};
 use crate::error::Error;
-use crate::identity::{Fingerprint, Key};
-use crate::limit::{Charge, Demand, Limit, MAX_LIMITS};
+use crate::identity::Key;
+use crate::limit::{Charge, Limit, MAX_LIMITS};
 
 /// Enough to fill Redis's batches, and few enough to leave its queue to other callers.
 const CONCURRENT_CHECKS: usize = 256;
@@ -56,7 +57,7 @@ pub struct Limiter(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     /// The backend or, beside a remote one, the fallback.
-    memory: MemoryStore,
+    memory: MemoryCounters,
     remote: Option<Remote>,
     observer: Observer,
 }
@@ -69,25 +70,26 @@ impl Limiter {
 
     /// Settings for a limiter.
     pub fn builder(backend: impl Backend) -> LimiterBuilder {
-        LimiterBuilder::new(backend.into_store())
+        LimiterBuilder::new(backend.into_counters().0)
     }
 
     /// Charges one unit to `key`, if it fits.
     pub async fn check(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
-        let mut outcomes = [Outcome::pending(limit, key.into(), 1, false)];
-        let at = self.decide(&mut outcomes).await;
-        self.observe(&outcomes, at);
-        Decision { outcomes: outcomes.into(), at }
+        let key = key.into();
+        let checks = [Check::new(limit, &key, 1, Op::admit(1, false))];
+        let statuses = self.ask(&checks).await;
+        self.observe(&checks, &statuses);
+        Decision::of_one(limit, key, statuses[0])
     }
 
     /// Makes all of the charges, or none.
     ///
     /// A call of more than 64 charges is denied as one that can never be admitted.
     pub async fn check_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
-        let mut decision = pending(charges);
-        decision.at = self.decide(&mut decision.outcomes).await;
-        self.observe(&decision.outcomes, decision.at);
-        decision
+        let charges = collect(charges);
+        let checks = Check::of_charges(&charges);
+        let statuses = self.ask(&checks).await;
+        self.conclude(&checks, &statuses)
     }
 
     /// Decides any number of charges, each on its own, and answers in their order. On Redis they
@@ -105,29 +107,11 @@ impl Limiter {
     /// Unless the backend is a [`MemoryBackend`](crate::MemoryBackend).
     #[inline]
     pub fn check_sync(&self, limit: &Limit, key: impl Into<Key>) -> Result<Decision, Error> {
-        let key = key.into();
-        let counter = limit.counter(&key);
-        let Some((at, reading)) = self.admit_unobserved(counter, &limit.demand(1, false)) else {
-            return self.check_one_sync(limit, key);
-        };
-        let outcome = Outcome::new(limit, key, counter, 1, limit.demand(1, false), reading);
-        Ok(Decision { outcomes: SmallVec::from_const([outcome]), at })
-    }
-
-    #[inline(never)]
-    fn check_one_sync(&self, limit: &Limit, key: Key) -> Result<Decision, Error> {
-        let mut outcomes = [Outcome::pending(limit, key, 1, false)];
-        let at = self.decide_at_once(&mut outcomes).ok_or_else(needs_memory)?;
-        self.observe(&outcomes, at);
-        Ok(Decision { outcomes: outcomes.into(), at })
-    }
-
-    #[inline(always)]
-    fn admit_unobserved(&self, counter: Fingerprint, demand: &Demand) -> Option<(Micros, Reading)> {
-        if self.0.observer.watches_admissions() {
-            return None;
-        }
-        self.memory_backend()?.admit(counter, demand)
+        let (memory, key) = (self.memory_backend()?, key.into());
+        let check = Check::new(limit, &key, 1, Op::admit(1, false));
+        let status = memory.run_one(&check);
+        self.observe(&[check], &[status]);
+        Ok(Decision::of_one(limit, key, status))
     }
 
     /// [`check_all`](Self::check_all) for code that is not async.
@@ -139,10 +123,14 @@ impl Limiter {
         &self,
         charges: impl IntoIterator<Item = Charge>,
     ) -> Result<Decision, Error> {
-        let mut decision = pending(charges);
-        decision.at = self.decide_at_once(&mut decision.outcomes).ok_or_else(needs_memory)?;
-        self.observe(&decision.outcomes, decision.at);
-        Ok(decision)
+        let charges = collect(charges);
+        let (checks, mut statuses) = (Check::of_charges(&charges), Statuses::new());
+        // A call of no charges, or of too many, needs no backend.
+        if (1..=MAX_LIMITS).contains(&checks.len()) {
+            self.memory_backend()?;
+        }
+        self.start(&checks, &mut statuses);
+        Ok(self.conclude(&checks, &statuses))
     }
 
     /// [`check_all`](Self::check_all), with a [`Receipt`] for each charge to settle it later.
@@ -154,8 +142,16 @@ impl Limiter {
         &self,
         charges: impl IntoIterator<Item = Charge>,
     ) -> Result<Admission, Denial> {
-        let decision = self.check_all(charges).await.into_result()?;
-        Ok(Admission::new(self, decision, |_| true, None))
+        let charges = collect(charges);
+        let mut checks = Check::of_charges(&charges);
+        checks.iter_mut().for_each(|check| check.wants_receipt = true);
+        let statuses = self.ask(&checks).await;
+        if !counter::admits(&statuses) {
+            return Err(Denial::new(self.conclude(&checks, &statuses)));
+        }
+        let admission = Admission::new(self, &checks, &statuses, None);
+        self.0.observer.decided_as(admission.decision(), &checks, &statuses);
+        Ok(admission)
     }
 
     /// What [`check`](Self::check) would decide, without charging or starting a lockout.
@@ -165,23 +161,21 @@ impl Limiter {
 
     /// What [`check_all`](Self::check_all) would decide, without charging or starting a lockout.
     pub async fn peek_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
-        self.peek_at(pending(charges)).await
+        let charges = collect(charges);
+        self.peek_checks(&Check::of_charges(&charges)).await
     }
 
-    pub(crate) async fn peek_at(&self, mut decision: Decision) -> Decision {
-        decision.outcomes.iter_mut().for_each(|outcome| outcome.demand = outcome.demand.peek());
-        decision.at = self.decide(&mut decision.outcomes).await;
-        decision
+    pub(crate) async fn peek_checks(&self, checks: &[Check<'_>]) -> Decision {
+        let peeks: Checks<'_> = checks.iter().map(|check| check.peek()).collect();
+        self.decision(&peeks, &self.ask(&peeks).await)
     }
 
     /// Charges `cost` for work that is already done, even past the limit. A bucket carries the debt
     /// until it is repaid, and a window forgets it with the window.
     pub async fn charge(&self, limit: &Limit, key: impl Into<Key>, cost: u64) -> Outcome {
-        let mut outcomes = [Outcome::pending(limit, key.into(), cost, false)];
-        outcomes[0].demand = outcomes[0].demand.unconditional(cost);
-        self.decide(&mut outcomes).await;
-        let [outcome] = outcomes;
-        outcome
+        let key = key.into();
+        let statuses = self.ask(&[Check::new(limit, &key, cost, Op::charge(cost))]).await;
+        Outcome { name: limit.name.clone(), key: key.into_framed(), status: statuses[0] }
     }
 
     /// Forgets a key's use of a limit, and its lockout. Earlier receipts then refund nothing.
@@ -190,13 +184,11 @@ impl Limiter {
     ///
     /// If the backend fails. This process's fallback counter is reset all the same.
     pub async fn reset(&self, limit: &Limit, key: impl Into<Key>) -> Result<(), Error> {
-        self.reset_counter(&Outcome::pending(limit, key.into(), 1, false)).await
-    }
-
-    pub(crate) async fn reset_counter(&self, outcome: &Outcome) -> Result<(), Error> {
-        self.0.memory.perform(Operation::Reset(outcome));
+        let key = key.into();
+        let check = Check::new(limit, &key, 0, Op::Reset);
+        self.0.memory.run_one(&check);
         match &self.0.remote {
-            Some(remote) => remote.write(Operation::Reset(outcome)).await.map(drop),
+            Some(remote) => remote.write(&check).await,
             None => Ok(()),
         }
     }
@@ -207,64 +199,13 @@ impl Limiter {
     }
 
     #[inline]
-    fn memory_backend(&self) -> Option<&MemoryStore> {
-        self.0.remote.is_none().then_some(&self.0.memory)
-    }
-
-    /// Fills in the outcomes and returns the time, unless that takes waiting.
-    #[inline]
-    pub(crate) fn decide_at_once(&self, outcomes: &mut [Outcome]) -> Option<Micros> {
-        if outcomes.is_empty() || outcomes.len() > MAX_LIMITS {
-            return Some(refuse_oversized(outcomes, self.0.memory.clock()));
-        }
-        Some(self.memory_backend()?.decide(outcomes))
-    }
-
-    pub(crate) async fn decide(&self, outcomes: &mut [Outcome]) -> Micros {
-        match (self.decide_at_once(outcomes), &self.0.remote) {
-            // Boxed, so that the future of a memory check stays small.
-            (None, Some(remote)) => Box::pin(remote.decide(outcomes, self)).await,
-            (now, _) => now.unwrap_or_default(),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn observe(&self, outcomes: &[Outcome], at: Micros) {
-        self.0.observer.decided(outcomes, at);
+    fn memory_backend(&self) -> Result<&MemoryCounters, Error> {
+        if self.0.remote.is_none() { Ok(&self.0.memory) } else { Err(needs_memory()) }
     }
 }
 
-/// A decision whose outcomes are yet to be filled in.
-fn pending(charges: impl IntoIterator<Item = Charge>) -> Decision {
-    let outcome = |it: Charge| Outcome::pending(&it.limit, it.key, it.cost, it.afterwards);
-    let mut outcomes: SmallVec<_> = charges.into_iter().map(outcome).collect();
-    if (2..=MAX_LIMITS).contains(&outcomes.len()) {
-        pool_repeated_counters(&mut outcomes);
-    }
-    Decision { outcomes, at: 0 }
-}
-
-/// Charges to one counter must fit together, and not only one by one.
-fn pool_repeated_counters(outcomes: &mut [Outcome]) {
-    let group = |outcome: &Outcome| (outcome.counter, outcome.demand.shadow);
-    let needs: SmallVec<[_; 4]> =
-        outcomes.iter().map(|one| (group(one), one.demand.need)).collect();
-    for (outcome, (own_group, own_need)) in outcomes.iter_mut().zip(&needs) {
-        if *own_need > 0 {
-            let sharing = needs.iter().filter(|(group, _)| group == own_group);
-            outcome.demand.need = sharing.fold(0, |sum, (_, need)| sum.saturating_add(*need));
-        }
-    }
-}
-
-#[cold]
-fn refuse_oversized(outcomes: &mut [Outcome], clock: &Clock) -> Micros {
-    if !outcomes.is_empty() {
-        let charges = outcomes.len();
-        tracing::warn!(target: "tower_quota", charges, "denied a call of more than {MAX_LIMITS} charges");
-    }
-    outcomes.iter_mut().for_each(|outcome| outcome.reading.verdict = Verdict::Never);
-    clock.now()
+fn collect(charges: impl IntoIterator<Item = Charge>) -> SmallVec<[Charge; 1]> {
+    charges.into_iter().collect()
 }
 
 #[cold]

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use crate::clock::Micros;
+use tracing::Level;
+
+use crate::counter::{Check, Status};
 use crate::decision::{Decision, Outcome};
 
 type Hook = Box<dyn Fn(&Decision) + Send + Sync>;
@@ -19,24 +21,37 @@ impl Observer {
         self.hooks.push(hook);
     }
 
-    #[inline]
-    pub(super) fn watches_admissions(&self) -> bool {
-        cfg!(feature = "metrics") || !self.hooks.is_empty()
-    }
-
-    #[inline]
-    pub(super) fn decided(&self, outcomes: &[Outcome], at: Micros) {
-        #[cfg(feature = "metrics")]
-        self.meters.count(outcomes);
-        outcomes.iter().filter(|outcome| outcome.is_denied()).for_each(trace_denial);
-        if !self.hooks.is_empty() {
-            self.call_hooks(outcomes, at);
+    /// Makes a [`Decision`] only if someone will read it.
+    #[inline(always)]
+    pub(super) fn decided(&self, checks: &[Check<'_>], statuses: &[Status]) {
+        self.count(checks, statuses);
+        let is_traced = || tracing::enabled!(target: "tower_quota", Level::DEBUG);
+        if !self.hooks.is_empty() || (statuses.iter().any(|status| !status.fits) && is_traced()) {
+            self.report(&Decision::new(checks, statuses));
         }
     }
 
-    fn call_hooks(&self, outcomes: &[Outcome], at: Micros) {
-        let decision = Decision { outcomes: outcomes.into(), at };
-        self.hooks.iter().for_each(|hook| hook(&decision));
+    /// For a caller who has made the decision already.
+    pub(super) fn decided_as(
+        &self,
+        decision: &Decision,
+        checks: &[Check<'_>],
+        statuses: &[Status],
+    ) {
+        self.count(checks, statuses);
+        self.report(decision);
+    }
+
+    #[inline]
+    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+    fn count(&self, checks: &[Check<'_>], statuses: &[Status]) {
+        #[cfg(feature = "metrics")]
+        self.meters.count(checks, statuses);
+    }
+
+    fn report(&self, decision: &Decision) {
+        decision.outcomes().iter().filter(|outcome| outcome.is_denied()).for_each(trace_denial);
+        self.hooks.iter().for_each(|hook| hook(decision));
     }
 
     pub(super) async fn time_backend<T, E>(

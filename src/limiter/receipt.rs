@@ -5,8 +5,7 @@ use std::task::{Context, Poll};
 use std::{cmp::Ordering, fmt};
 
 use super::Limiter;
-use crate::backend::Operation;
-use crate::decision::{Origin, Outcome};
+use crate::counter::{Check, Op, Origin, OwnedCheck, Status, Ticket};
 use crate::error::Error;
 
 /// An admitted charge, which can be settled once, lower or higher. Dropped, it keeps its charge.
@@ -32,21 +31,28 @@ use crate::error::Error;
 #[derive(Debug)]
 pub struct Receipt {
     limiter: Limiter,
-    outcome: Outcome,
+    /// The check that was admitted.
+    check: OwnedCheck,
+    ticket: Ticket,
+    origin: Origin,
     is_settled: bool,
 }
 
 impl Receipt {
-    /// `None` if the outcome charged nothing and will not.
-    pub(super) fn new(limiter: &Limiter, outcome: &Outcome) -> Option<Self> {
-        let issue =
-            || Self { limiter: limiter.clone(), outcome: outcome.clone(), is_settled: false };
-        (outcome.cost() > 0 && !outcome.is_denied()).then(issue)
+    /// `None` if the check wants none, or charged nothing and will not.
+    pub(super) fn new(limiter: &Limiter, check: &Check<'_>, status: &Status) -> Option<Self> {
+        (check.wants_receipt && check.cost > 0 && status.fits).then(|| {
+            let mut check = check.into_owned();
+            // The fallback counts under this replica's share.
+            check.limit.quota = status.quota;
+            let (ticket, origin) = (status.ticket(), status.origin);
+            Self { limiter: limiter.clone(), check, ticket, origin, is_settled: false }
+        })
     }
 
     /// The cost that was admitted.
     pub fn cost(&self) -> u64 {
-        self.outcome.cost()
+        self.check.cost
     }
 
     /// Makes the charge `cost` in all. 0 is a refund.
@@ -63,23 +69,20 @@ impl Receipt {
 
     fn settle_once(&mut self, cost: u64) -> Settlement {
         self.is_settled = true;
-        let (outcome, shared) = (&mut self.outcome, &self.limiter.0);
-        let taken = outcome.demand.take;
-        let operation = match cost.cmp(&taken) {
+        let taken = self.check.op.take();
+        let op = match cost.cmp(&taken) {
             Ordering::Equal => return Settlement(None),
-            Ordering::Less => Operation::Refund(outcome, taken - cost),
-            Ordering::Greater => {
-                outcome.demand = outcome.demand.unconditional(cost - taken);
-                Operation::Charge(outcome)
-            }
+            Ordering::Less => Op::Refund { units: taken - cost, ticket: self.ticket },
+            Ordering::Greater => Op::charge(cost - taken),
         };
-        match (operation.outcomes()[0].reading.origin, &shared.remote) {
+        let check = Check { op, wants_receipt: false, ..self.check.as_check() };
+        match (self.origin, &self.limiter.0.remote) {
             (Origin::Backend, Some(remote)) => {
-                let written = remote.write(operation);
-                return Settlement(Some(Box::pin(async { written.await.map(drop) })));
+                let written = remote.write(&check);
+                return Settlement(Some(Box::pin(written)));
             }
             (Origin::Uncounted, _) => {}
-            _ => drop(shared.memory.perform(operation)),
+            _ => _ = self.limiter.0.memory.run_one(&check),
         }
         Settlement(None)
     }

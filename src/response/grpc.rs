@@ -61,17 +61,22 @@ fn details(code: u64, message: &str, wait: Micros) -> Vec<u8> {
     [integer(1, code), bytes(2, message.as_bytes()), bytes(3, &any.concat())].concat()
 }
 
-/// Every value here fits 32 bits: the longest wait is 100 years.
-fn field(number: u8, wire_type: u8, varint: usize) -> Vec<u8> {
+/// A protobuf field's tag, and then a varint: seven bits to a byte, lowest first.
+fn field(number: u8, wire_type: u8, mut varint: u64) -> Vec<u8> {
+    const MORE_FOLLOWS: u8 = 0x80;
     let mut field = vec![number << 3 | wire_type];
-    let _vectors_grow = prost::encode_length_delimiter(varint, &mut field);
+    while varint >= MORE_FOLLOWS.into() {
+        field.push(varint as u8 | MORE_FOLLOWS);
+        varint >>= 7;
+    }
+    field.push(varint as u8);
     field
 }
 
 fn integer(number: u8, value: u64) -> Vec<u8> {
-    field(number, 0, usize::try_from(value).unwrap_or(usize::MAX))
+    field(number, 0, value)
 }
 
 fn bytes(number: u8, value: &[u8]) -> Vec<u8> {
-    [&field(number, 2, value.len()), value].concat()
+    [&field(number, 2, value.len() as u64), value].concat()
 }

@@ -3,8 +3,8 @@
 use http::{HeaderMap, HeaderName};
 
 use super::{number, retry_seconds, text};
-use crate::clock::{Micros, SECOND};
-use crate::decision::{Outcome, Verdict};
+use crate::clock::SECOND;
+use crate::counter::{Status, Verdict};
 use crate::identity::Name;
 use crate::quota::Quota;
 
@@ -65,43 +65,52 @@ struct Listed {
 
 impl QuotaHeaders {
     #[inline]
-    pub(crate) fn new(style: HeaderStyle, outcomes: &[Outcome], now: Micros) -> Self {
+    pub(crate) fn new<'a>(
+        style: HeaderStyle,
+        rules: impl Iterator<Item = (&'a Name, &'a Status)> + Clone,
+    ) -> Self {
         match style {
             HeaderStyle::None => Self::default(),
-            style => Self::describe(style, outcomes, now),
+            style => Self::describe(style, rules),
         }
     }
 
-    fn describe(style: HeaderStyle, outcomes: &[Outcome], now: Micros) -> Self {
-        let enforced = outcomes.iter().filter(|outcome| !outcome.is_shadow());
-        let wait = match enforced.map(|outcome| outcome.reading.verdict).max() {
+    fn describe<'a>(
+        style: HeaderStyle,
+        rules: impl Iterator<Item = (&'a Name, &'a Status)> + Clone,
+    ) -> Self {
+        let refusals = rules.clone().filter(|(_, status)| status.refuses());
+        let wait = match refusals.map(|(_, status)| status.verdict()).max() {
             Some(Verdict::Unavailable) => return Self::default(),
             verdict => verdict.and_then(Verdict::wait),
         };
-        let reset_seconds = |outcome: &Outcome| match wait {
+        let reset_seconds = |status: &Status| match wait {
             Some(wait) => retry_seconds(wait),
-            None => outcome.reading.reset_after.div_ceil(SECOND),
+            None => status.reset_after().div_ceil(SECOND),
         };
-        let shown = || outcomes.iter().filter(|outcome| outcome.is_shown());
+        let shown = || rules.clone().filter(|(_, status)| status.is_shown());
 
-        let nearest = shown().max_by_key(|outcome| {
-            let requests_left = outcome.remaining() / outcome.cost().max(1);
-            (outcome.reading.verdict, std::cmp::Reverse(requests_left), outcome.reading.reset_after)
-        });
-        let nearest = nearest.map(|outcome| {
+        let nearness = |status: &Status| {
+            let requests_left = status.remaining() / status.cost.max(1);
+            (status.verdict(), std::cmp::Reverse(requests_left), status.reset_after())
+        };
+        let nearest =
+            shown().map(|(_, status)| status).max_by(|a, b| nearness(a).cmp(&nearness(b)));
+        let nearest = nearest.map(|status| {
             let reset = match style {
                 HeaderStyle::XRateLimit => {
-                    now.saturating_add(wait.unwrap_or(outcome.reading.reset_after)).div_ceil(SECOND)
+                    let wait = wait.unwrap_or_else(|| status.reset_after());
+                    status.now.saturating_add(wait).div_ceil(SECOND)
                 }
-                _ => reset_seconds(outcome),
+                _ => reset_seconds(status),
             };
-            [outcome.quota().capacity, outcome.remaining(), reset]
+            [status.quota.capacity, status.remaining(), reset]
         });
-        let listed = |outcome: &Outcome| Listed {
-            name: outcome.name.clone(),
-            quota: outcome.quota(),
-            remaining: outcome.remaining(),
-            reset_seconds: reset_seconds(outcome),
+        let listed = |(name, status): (&Name, &Status)| Listed {
+            name: name.clone(),
+            quota: status.quota,
+            remaining: status.remaining(),
+            reset_seconds: reset_seconds(status),
         };
         let has_lists = !matches!(style, HeaderStyle::XRateLimit | HeaderStyle::XRateLimitRelative);
         Self {

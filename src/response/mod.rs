@@ -58,7 +58,8 @@ pub(crate) fn refuse(
         }
     };
     if let Some(decision) = denial.map(Denial::decision) {
-        QuotaHeaders::new(style, &decision.outcomes, decision.at).add_to(response.headers_mut());
+        let rules = decision.outcomes.iter().map(|outcome| (&outcome.name, &outcome.status));
+        QuotaHeaders::new(style, rules).add_to(response.headers_mut());
     }
     response
 }

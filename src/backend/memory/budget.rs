@@ -6,8 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 #[derive(Debug)]
 #[repr(align(64))]
 pub(super) struct Budget {
-    /// Each shard's first entry is set aside, so that a shard at the cap has something to evict.
-    /// These are the places for the rest.
+    max_keys: usize,
     spare_places: AtomicUsize,
     log_entries: AtomicUsize,
     max_log_entries: usize,
@@ -15,13 +14,29 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub(super) fn new(spare_places: usize, max_log_entries: usize) -> Self {
+    pub(super) fn new(max_keys: usize, max_log_entries: usize) -> Self {
         Self {
-            spare_places: spare_places.into(),
+            max_keys,
+            spare_places: max_keys.into(),
             log_entries: 0.into(),
             max_log_entries,
             evictions: 0.into(),
         }
+    }
+
+    /// The counters that have a place.
+    pub(super) fn keys(&self) -> usize {
+        self.max_keys.saturating_sub(self.spare_places.load(Relaxed))
+    }
+
+    /// How many of the newest counters cannot be evicted. A twentieth of the cap is promised, and
+    /// the rest allows for threads that insert at the same time.
+    pub(super) fn probation_length(&self) -> usize {
+        self.max_keys.div_ceil(16)
+    }
+
+    pub(super) fn is_nearly_full(&self) -> bool {
+        self.spare_places.load(Relaxed) <= self.probation_length()
     }
 
     pub(super) fn claim_place(&self) -> bool {

@@ -1,13 +1,22 @@
 //! Counters in this process's memory.
+//!
+//! A check locks its counter's [`shard`], finds its [`slot`] in that shard's [`table`], and has
+//! [`storage`] unpack it, apply the check and pack it again. [`counters`] does that for a request.
 
 mod budget;
-mod entry;
+mod counters;
+mod eviction;
+mod packed;
+mod pool;
+mod quotas;
 mod shard;
-mod store;
+mod slot;
+mod storage;
+mod table;
 
-pub(crate) use store::MemoryStore;
+pub(crate) use counters::MemoryCounters;
 
-use super::{Backend, IntoStore, Kind, Store};
+use super::{Backend, Built, Counters, IntoCounters};
 use crate::clock::Clock;
 
 pub(crate) const DEFAULT_MAX_KEYS: usize = 1_000_000;
@@ -15,8 +24,8 @@ const DEFAULT_MAX_LOG_ENTRIES: usize = 10_000_000;
 
 /// Counts in this process. It needs no runtime and no task, and a check never waits.
 ///
-/// A counter takes under 100 bytes, however long its key: only a fingerprint of the key is kept.
-/// Expired counters leave in small steps as traffic passes.
+/// A counter takes about 50 bytes, or 85 with a receipt or a lockout, however long its key: only a
+/// fingerprint of the key is kept. Expired counters leave in small steps as traffic passes.
 ///
 /// ```
 /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
@@ -44,10 +53,11 @@ impl MemoryBackend {
         Self { max_keys: DEFAULT_MAX_KEYS, max_log_entries: DEFAULT_MAX_LOG_ENTRIES, clock }
     }
 
-    /// A hard cap on the number of counters: 1,000,000 by default, and at least 1.
+    /// A hard cap on the number of counters: 1,000,000 by default, and from 1 to 2^29.
     ///
     /// At the cap, a new counter evicts the least used of a sample. So a flood of one-off keys does
-    /// not free a spent one, though a table full of spent keys must.
+    /// not free a spent one, though a table full of spent keys must. A new counter is safe until a
+    /// twentieth of the cap have come after it, so a full table still limits newcomers.
     pub fn max_keys(mut self, max_keys: usize) -> Self {
         self.max_keys = max_keys;
         self
@@ -57,6 +67,7 @@ impl MemoryBackend {
     ///
     /// At the cap, a log adds each admission to its newest entry and moves that entry up to now.
     /// This can delay a client, and never admits too many. A log can always hold one entry.
+    /// Expired entries give up their share within about a second.
     pub fn max_log_entries(mut self, max_log_entries: usize) -> Self {
         self.max_log_entries = max_log_entries;
         self
@@ -68,8 +79,8 @@ impl MemoryBackend {
         self
     }
 
-    pub(crate) fn build(self) -> MemoryStore {
-        MemoryStore::new(self.max_keys, self.max_log_entries, self.clock)
+    pub(crate) fn build(self) -> MemoryCounters {
+        MemoryCounters::new(self.max_keys, self.max_log_entries, self.clock)
     }
 }
 
@@ -81,8 +92,8 @@ impl Default for MemoryBackend {
 
 impl Backend for MemoryBackend {}
 
-impl IntoStore for MemoryBackend {
-    fn into_store(self) -> Store {
-        Store(Kind::Memory(self.build()))
+impl IntoCounters for MemoryBackend {
+    fn into_counters(self) -> Built {
+        Built(Counters::Memory(self.build()))
     }
 }

@@ -30,7 +30,7 @@ use builder::Target;
 pub(crate) use reply::exercise_reply;
 use store::RedisStore;
 
-use super::{Backend, IntoStore, Kind, Store};
+use super::{Backend, Built, Counters, IntoCounters};
 use crate::error::Error;
 
 /// Counts in Redis 6.2 or later, or in Valkey, so that every replica shares one budget.
@@ -107,8 +107,8 @@ fn owned(urls: impl IntoIterator<Item: AsRef<str>>) -> Vec<String> {
 
 impl Backend for RedisBackend {}
 
-impl IntoStore for RedisBackend {
-    fn into_store(self) -> Store {
-        Store(Kind::Remote(self.0))
+impl IntoCounters for RedisBackend {
+    fn into_counters(self) -> Built {
+        Built(Counters::Remote(self.0))
     }
 }

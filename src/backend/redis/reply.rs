@@ -8,14 +8,9 @@
 use bytes::Buf;
 
 use super::job::Job;
-use crate::algorithm::{Counter, FixedWindow, SlidingLog, SlidingWindow, State, TokenBucket};
 use crate::backend::Answer;
-use crate::decision::Reading;
-use crate::limit::Demand;
-use crate::quota::{Algorithm, MAX_USED, Quota};
-
-/// The bound that `lua/prelude.lua` keeps numbers under.
-const EXACT: u64 = 1 << 52;
+use crate::counter::bytes::{EXACT, read_counter, read_number};
+use crate::counter::{Check, Counter, Status, Summary};
 
 pub(super) struct Reply {
     pub(super) has_written: bool,
@@ -26,92 +21,56 @@ pub(super) struct Reply {
 /// `None` if the bytes are not a reply to these jobs.
 pub(super) fn parse(mut bytes: &[u8], jobs: &[Job]) -> Option<Reply> {
     let bytes = &mut bytes;
-    let now = number(bytes, EXACT)?;
+    let now = read_number(bytes, EXACT)?;
     let has_written = bytes.try_get_u8().ok()? == 1;
     let mut answers = Vec::with_capacity(jobs.len());
     for run in jobs.chunk_by(Job::is_repeated_by) {
         if let [job] = run {
-            let readings = job.steps.iter().map(|step| reading(bytes, &step.demand, now));
-            answers.push(Answer { now, readings: readings.collect::<Option<_>>()? });
+            let statuses = job.steps.iter().map(|step| status(bytes, &step.check.as_check(), now));
+            answers.push(statuses.collect::<Option<_>>()?);
         } else {
-            let readings = replayed(bytes, &run[0].steps[0].demand, now)?.take(run.len());
-            answers.extend(readings.map(|reading| Answer { now, readings: [reading].into() }));
+            let (mut counter, fitted) = start_of_run(bytes, &run[0].steps[0].check.as_check())?;
+            for (index, job) in run.iter().enumerate() {
+                let check = job.steps[0].check.as_check();
+                answers.push([counter.replay(&check, index < fitted, now)].into());
+            }
         }
     }
     bytes.is_empty().then_some(Reply { has_written, answers })
 }
 
-fn reading(bytes: &mut &[u8], demand: &Demand, now: u64) -> Option<Reading> {
-    let (fits, counter) = verdict_and_counter(bytes, &demand.quota)?;
-    Some(counter.read(demand, fits, now))
-}
-
-fn replayed<'a>(
-    bytes: &mut &[u8],
-    demand: &'a Demand,
-    now: u64,
-) -> Option<impl Iterator<Item = Reading> + use<'a>> {
-    let (_, mut counter) = verdict_and_counter(bytes, &demand.quota)?;
-    let fitted = usize::from(bytes.try_get_u16_le().ok()?);
-    Some((0..).map(move |index| {
-        let fits = index < fitted;
-        counter.apply(demand, fits, fits, now);
-        counter.read(demand, fits, now)
-    }))
-}
-
-fn verdict_and_counter(bytes: &mut &[u8], quota: &Quota) -> Option<(bool, Counter)> {
+fn status(bytes: &mut &[u8], check: &Check<'_>, now: u64) -> Option<Status> {
     let fits = bytes.try_get_u8().ok()? == 1;
-    let generation = bytes.try_get_u32_le().ok()?;
-    let written = number(bytes, EXACT)?;
-    let locked_until = number(bytes, 2 * EXACT)?;
-    Some((fits, Counter { generation, written, locked_until, state: state(bytes, quota)? }))
+    Some(Status::new(check, fits, read_counter(bytes, check.quota())?, now))
 }
 
-fn state(bytes: &mut &[u8], quota: &Quota) -> Option<State> {
-    let mut next = |at_most| number(bytes, at_most);
-    Some(match quota.algorithm {
-        Algorithm::TokenBucket => {
-            let (units, fraction) = (next(MAX_USED)?, next(quota.period - 1)?);
-            let level = u128::from(units) * u128::from(quota.period) + u128::from(fraction);
-            let limit = next(MAX_USED).filter(|&limit| limit > 0 || level == 0)?;
-            State::TokenBucket(TokenBucket::new(level, limit, next(EXACT)?))
-        }
-        Algorithm::FixedWindow | Algorithm::AlignedWindow => {
-            State::FixedWindow(FixedWindow { end: next(2 * EXACT)?, used: next(MAX_USED)? })
-        }
-        Algorithm::SlidingWindow => State::SlidingWindow(SlidingWindow {
-            previous: next(MAX_USED)?,
-            current: next(MAX_USED)?,
-        }),
-        // Two entries give the same answers to this demand as the whole log would.
-        Algorithm::SlidingLog => {
-            let (used, newest) = (next(EXACT)?, next(EXACT)?);
-            let (blocking, left) = (next(EXACT)?, next(used)?);
-            State::SlidingLog(Box::new(SlidingLog::of([(blocking, used - left), (newest, left)])))
-        }
-    })
+/// The counter before a run of equal checks, and how many of them fitted.
+fn start_of_run(bytes: &mut &[u8], check: &Check<'_>) -> Option<(Counter<Summary>, usize)> {
+    bytes.try_get_u8().ok()?;
+    Some((read_counter(bytes, check.quota())?, bytes.try_get_u16_le().ok()?.into()))
 }
 
-fn number(bytes: &mut &[u8], at_most: u64) -> Option<u64> {
-    let double = bytes.try_get_f64_le().ok()?;
-    let whole = double as u64;
-    (whole as f64 == double && whole <= at_most).then_some(whole)
-}
-
-/// Reads any bytes as the reply to a demand that their first bytes choose.
+/// Reads any bytes as the reply to a check that their first bytes choose, and then all that the
+/// status can tell.
 #[cfg(any(test, fuzzing))]
-pub(crate) fn exercise_reply(bytes: &[u8]) -> Option<Reading> {
+pub(crate) fn exercise_reply(bytes: &[u8]) -> Option<impl Sized> {
+    use crate::quota::{Algorithm, Quota};
+
     let (&[algorithm, limit, period, need], mut bytes) = bytes.split_first_chunk()?;
     let period = std::time::Duration::from_millis(1 << (period % 35));
     let quota = Quota::new((1 << (limit % 52)) - 1, period).ok()?;
     let quota = quota.with_algorithm(Algorithm::ALL[usize::from(algorithm) % Algorithm::ALL.len()]);
-    let demand = Demand::plain(quota, 1 << (need % 64), 1 << (need % 64));
-    let now = number(&mut bytes, EXACT)?;
-    if quota.algorithm != Algorithm::SlidingLog {
-        replayed(&mut { bytes }, &demand, now).into_iter().flatten().take(3).for_each(drop);
+    let (limit, key) = (crate::limit::Limit::new("fuzz", quota).ok()?, "key".into());
+    let cost = 1 << (need % 64);
+    let check = Check::new(&limit, &key, cost, crate::counter::Op::admit(cost, false));
+    let now = read_number(&mut bytes, EXACT)?;
+    let tell = |status: Status| (status.verdict(), status.remaining(), status.reset_after());
+    if let Some((mut counter, fitted)) = start_of_run(&mut { bytes }, &check) {
+        for index in 0..3 {
+            tell(counter.replay(&check, index < fitted, now));
+        }
     }
-    reading(&mut bytes, &demand, now)
+    status(&mut bytes, &check, now).map(tell)
 }
 
 #[cfg(test)]
@@ -119,6 +78,7 @@ mod tests {
     use bytes::BufMut;
 
     use super::*;
+    use crate::quota::MAX_USED;
 
     #[test]
     fn any_reply_is_read_or_refused_without_a_panic() {

@@ -17,8 +17,9 @@ use super::link::{Attempt, Connected, Link};
 use super::reply::{self, Reply};
 use super::wire::Request;
 use super::worker;
-use crate::backend::{Failure, Operation, PendingAnswer, RemoteStore};
+use crate::backend::{Failure, PendingAnswer, RemoteStore};
 use crate::clock::Clock;
+use crate::counter::Check;
 use crate::error::Error;
 use crate::identity::{Key, KeyId};
 
@@ -212,10 +213,11 @@ impl RedisStore {
 impl RemoteStore for RedisStore {
     fn submit(
         &self,
-        operation: Operation<'_>,
+        checks: &[Check<'_>],
+        is_settlement: bool,
         deadline: Instant,
     ) -> Result<PendingAnswer, Failure> {
-        let (job, pending) = Job::new(&self.settings.prefix, operation, deadline);
+        let (job, pending) = Job::new(&self.settings.prefix, checks, is_settlement, deadline);
         let lanes = self.lanes.load();
         let lane = lanes.of(job.tag);
         self.start(lane);

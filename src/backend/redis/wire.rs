@@ -18,9 +18,9 @@ use std::hash::Hash;
 
 use bytes::BufMut;
 
-use super::job::{Action, Job};
+use super::job::Job;
 use crate::clock::Clock;
-use crate::limit::Demand;
+use crate::counter::Op;
 use crate::quota::{Algorithm, MAX_USED};
 
 const DEMAND: u8 = 1;
@@ -28,6 +28,7 @@ const LAST_DEMAND: u8 = 2;
 const REFUND: u8 = 3;
 const RESET: u8 = 4;
 const REPEATED: u8 = 5;
+const PAUSE: u8 = 6;
 
 pub(super) struct Request<'a> {
     pub(super) keys: Vec<&'a str>,
@@ -43,18 +44,22 @@ impl<'a> Request<'a> {
         for run in jobs.chunk_by(Job::is_repeated_by) {
             let job = &run[0];
             for (index, step) in job.steps.iter().enumerate() {
-                steps.put_u8(match job.action {
-                    Action::Decide if run.len() > 1 => REPEATED,
-                    Action::Decide if index + 1 < job.steps.len() => DEMAND,
-                    Action::Decide => LAST_DEMAND,
-                    Action::Refund(_) => REFUND,
-                    Action::Reset => RESET,
-                });
+                let check = step.check.as_check();
+                let (kind, amount) = match check.op {
+                    Op::Refund { units, .. } => (REFUND, units),
+                    Op::Reset => (RESET, 0),
+                    Op::Pause { length } => (PAUSE, length),
+                    op if run.len() > 1 => (REPEATED, op.take()),
+                    op if index + 1 < job.steps.len() => (DEMAND, op.take()),
+                    op => (LAST_DEMAND, op.take()),
+                };
+                steps.put_u8(kind);
                 steps.put_u16_le(keys.number(step.redis_key.as_str()));
-                let Demand { quota, lockout, shadow, need, take, .. } = step.demand;
-                steps.put_u16_le(quotas.number((quota, lockout, shadow)));
-                put_numbers(&mut steps, [need, take].map(|units| units.min(MAX_USED + 1)));
-                if let Action::Refund(ticket) = job.action {
+                let terms = (*check.quota(), check.lockout(), check.limit.shadow);
+                steps.put_u16_le(quotas.number(terms));
+                let amounts = [check.op.need(), amount];
+                put_numbers(&mut steps, amounts.map(|units| units.min(MAX_USED + 1)));
+                if let Op::Refund { ticket, .. } = check.op {
                     steps.put_u32_le(ticket.generation);
                     put_numbers(&mut steps, [ticket.at, ticket.total]);
                 } else if run.len() > 1 {
@@ -76,7 +81,7 @@ impl<'a> Request<'a> {
         }
         program.extend(steps);
 
-        let has_refund = jobs.iter().any(|job| matches!(job.action, Action::Refund(_)));
+        let has_refund = jobs.iter().any(|job| matches!(job.steps[0].check.op, Op::Refund { .. }));
         Self { keys: keys.in_order, program, has_refund }
     }
 

@@ -15,13 +15,13 @@ pub(super) struct Counted {
 }
 
 /// Dropped before a status is known, it leaves every request charged.
-pub(super) struct Tally {
+pub(super) struct Counting {
     admission: Admission,
     counted: Vec<Counted>,
     settlements: Vec<Settlement>,
 }
 
-impl Tally {
+impl Counting {
     pub(super) fn new(admission: Admission, counted: Vec<Counted>) -> Self {
         Self { admission, counted, settlements: Vec::new() }
     }

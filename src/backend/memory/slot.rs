@@ -1,0 +1,69 @@
+//! The 32 bytes that most counters fit in.
+
+use std::num::NonZeroU8;
+
+use super::pool::Handle;
+use crate::clock::Micros;
+use crate::identity::Fingerprint;
+
+/// Aligned, so that a lookup reads one cache line. The default is an empty slot.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(align(32))]
+pub(super) struct Slot {
+    /// The fingerprint's first word, which also says where in the table the slot belongs.
+    pub(super) hash: u64,
+    /// More of the fingerprint. Other bits of it chose the shard.
+    pub(super) check_bits: u16,
+    pub(super) written: Micros,
+    /// The low half of the [packed](super::packed::Packed) usage, or a log's handle.
+    pub(super) word: u64,
+    /// The quota of the last charge. Only an empty slot has none.
+    pub(super) quota: Option<Handle>,
+    pub(super) extension: Option<Handle>,
+    /// Set while the counter is too new to be evicted, to the mark in its [`Newcomer`].
+    ///
+    /// [`Newcomer`]: super::eviction::Newcomer
+    pub(super) newcomer_mark: Option<NonZeroU8>,
+}
+
+const _: () = assert!(size_of::<Slot>() == 32, "the documented size of a key depends on this");
+
+impl Slot {
+    /// An empty slot that, once it has a quota, is `counter`'s.
+    pub(super) fn new(counter: Fingerprint, now: Micros) -> Self {
+        let [hash, rest] = counter.0;
+        Self { hash, check_bits: rest as u16, written: now, ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.quota.is_none()
+    }
+
+    #[inline]
+    pub(super) fn matches(&self, counter: Fingerprint) -> bool {
+        self.hash == counter.0[0] && self.check_bits == counter.0[1] as u16
+    }
+}
+
+/// The rest of a counter, which is all zero until a receipt, a lockout or a huge quota touches it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Extension {
+    /// The high half of the packed usage.
+    pub(super) high_word: u64,
+    pub(super) locked_until: Micros,
+    /// A bucket's running total, which matters only to a receipt.
+    pub(super) total: u64,
+    /// 0 while no receipt could match.
+    pub(super) generation: u32,
+}
+
+impl Extension {
+    #[inline]
+    pub(super) fn is_needed(&self) -> bool {
+        // A total that passes 2^52 voids receipts. A large one is kept, so that it does so at the
+        // same charge as on Redis.
+        let is_total_large = self.total > u32::MAX.into();
+        self.high_word != 0 || self.locked_until != 0 || self.generation != 0 || is_total_large
+    }
+}

@@ -1,0 +1,159 @@
+//! The question that is put to a counter.
+
+use smallvec::SmallVec;
+
+use crate::clock::Micros;
+use crate::identity::{Fingerprint, Key};
+use crate::limit::{Charge, Limit};
+use crate::quota::Quota;
+
+/// Inline, so that a request under a few limits allocates nothing.
+pub(crate) type Checks<'a> = SmallVec<[Check<'a>; 4]>;
+
+/// One operation on one key's counter of one limit. Answering does not change it, so it can be
+/// asked again.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Check<'a> {
+    pub(crate) limit: &'a Limit,
+    pub(crate) key: &'a Key,
+    /// What the caller asked for. The operation says what is needed and taken now.
+    pub(crate) cost: u64,
+    pub(crate) op: Op,
+    /// Whether the answer's [`Ticket`] may be used. A backend that is told no can store less.
+    pub(crate) wants_receipt: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    /// Takes `take` units if `need` are free, here and under every enforced check of the request.
+    ///
+    /// A need of 0 always fits, even in a lockout. With `may_lock`, not fitting starts the limit's
+    /// lockout.
+    Take { need: u64, take: u64, may_lock: bool },
+    /// Says whether `need` units are free, and changes nothing.
+    Peek { need: u64 },
+    /// Gives back units of an earlier charge.
+    Refund { units: u64, ticket: Ticket },
+    /// Forgets the counter.
+    Reset,
+    /// Refuses the key for at least this long.
+    #[allow(dead_code, reason = "no public call pauses yet")]
+    Pause { length: Micros },
+}
+
+/// Identifies a charge to the counter that took it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Ticket {
+    pub(crate) generation: u32,
+    pub(crate) at: Micros,
+    /// A bucket's running total, just after the charge.
+    pub(crate) total: u64,
+}
+
+impl Op {
+    /// Admits `cost`. If it is to be charged `afterwards`, any room at all will do.
+    #[inline]
+    pub(crate) fn admit(cost: u64, afterwards: bool) -> Self {
+        let (need, take) = if afterwards { (1, 0) } else { (cost, cost) };
+        Self::Take { need: need.min(cost), take, may_lock: true }
+    }
+
+    /// Takes `units` even past the limit.
+    pub(crate) fn charge(units: u64) -> Self {
+        Self::Take { need: 0, take: units, may_lock: false }
+    }
+
+    /// The units that must be free.
+    #[inline]
+    pub(crate) fn need(&self) -> u64 {
+        match *self {
+            Self::Take { need, .. } | Self::Peek { need } => need,
+            Self::Refund { .. } | Self::Reset | Self::Pause { .. } => 0,
+        }
+    }
+
+    /// The units that an admission takes.
+    #[inline]
+    pub(crate) fn take(&self) -> u64 {
+        if let Self::Take { take, .. } = *self { take } else { 0 }
+    }
+}
+
+impl<'a> Check<'a> {
+    #[inline]
+    pub(crate) fn new(limit: &'a Limit, key: &'a Key, cost: u64, op: Op) -> Self {
+        Self { limit, key, cost, op, wants_receipt: false }
+    }
+
+    /// The checks that admit these charges together.
+    pub(crate) fn of_charges(charges: &'a [Charge]) -> Checks<'a> {
+        let check = |charge: &'a Charge| {
+            let op = Op::admit(charge.cost, charge.afterwards);
+            Self::new(&charge.limit, &charge.key, charge.cost, op)
+        };
+        let mut checks: Checks<'a> = charges.iter().map(check).collect();
+        if (2..=crate::limit::MAX_LIMITS).contains(&checks.len()) {
+            pool_repeated_counters(&mut checks);
+        }
+        checks
+    }
+
+    #[inline]
+    pub(crate) fn counter(&self) -> Fingerprint {
+        self.limit.fingerprint.of_counter(self.key.fingerprint())
+    }
+
+    #[inline]
+    pub(crate) fn quota(&self) -> &'a Quota {
+        &self.limit.quota
+    }
+
+    /// The lockout that starts if this does not fit, or 0.
+    #[inline]
+    pub(crate) fn lockout(&self) -> Micros {
+        if matches!(self.op, Op::Take { may_lock: true, .. }) { self.limit.lockout } else { 0 }
+    }
+
+    pub(crate) fn with_op(self, op: Op) -> Self {
+        Self { op, ..self }
+    }
+
+    /// The same question, with no effect.
+    pub(crate) fn peek(self) -> Self {
+        self.with_op(Op::Peek { need: self.op.need() })
+    }
+
+    pub(crate) fn into_owned(self) -> OwnedCheck {
+        let Self { limit, key, cost, op, wants_receipt } = self;
+        OwnedCheck { limit: limit.clone(), key: key.clone(), cost, op, wants_receipt }
+    }
+}
+
+/// Charges to one counter must fit together, and not only one by one.
+fn pool_repeated_counters(checks: &mut [Check<'_>]) {
+    let pool = |check: &Check<'_>| (check.counter(), check.limit.shadow);
+    let needs: SmallVec<[_; 4]> = checks.iter().map(|one| (pool(one), one.op.need())).collect();
+    for (check, (own_pool, _)) in checks.iter_mut().zip(&needs) {
+        if let Op::Take { need: need @ 1.., .. } = &mut check.op {
+            let sharing = needs.iter().filter(|(pool, _)| pool == own_pool);
+            *need = sharing.fold(0, |sum, (_, need)| sum.saturating_add(*need));
+        }
+    }
+}
+
+/// A [`Check`] that outlives its caller's limit and key.
+#[derive(Clone, Debug)]
+pub(crate) struct OwnedCheck {
+    pub(crate) limit: Limit,
+    pub(crate) key: Key,
+    pub(crate) cost: u64,
+    pub(crate) op: Op,
+    pub(crate) wants_receipt: bool,
+}
+
+impl OwnedCheck {
+    pub(crate) fn as_check(&self) -> Check<'_> {
+        let Self { ref limit, ref key, cost, op, wants_receipt } = *self;
+        Check { limit, key, cost, op, wants_receipt }
+    }
+}

@@ -1,0 +1,153 @@
+//! One key's count under one limit: the question put to it, its arithmetic, and its answer.
+//!
+//! A [`Check`] is the question and a [`Status`] the answer. `lua/` holds the twin of everything here
+//! that changes a [`Counter`]. What a caller is told is computed only here, for every backend.
+
+#[cfg(feature = "redis")]
+pub(crate) mod bytes;
+mod check;
+mod fixed_window;
+mod sliding_log;
+mod sliding_window;
+mod status;
+mod summary;
+mod token_bucket;
+mod usage;
+
+pub(crate) use check::{Check, Checks, Op, OwnedCheck, Ticket};
+pub(crate) use fixed_window::FixedWindow;
+pub(crate) use sliding_log::SlidingLog;
+pub(crate) use sliding_window::SlidingWindow;
+pub(crate) use status::{Origin, Status, Statuses, Verdict, admits};
+pub(crate) use summary::Summary;
+pub(crate) use token_bucket::TokenBucket;
+pub(crate) use usage::{Chargeable, Context, Usage};
+
+use crate::clock::Micros;
+use crate::quota::{Algorithm, Quota};
+
+/// All that is kept for one key of one limit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Counter<U> {
+    /// Random at first, so that a receipt from before a reset matches nothing.
+    pub(crate) generation: u32,
+    /// The time of the last charge or refund.
+    pub(crate) written: Micros,
+    /// The end of a lockout or a pause.
+    pub(crate) locked_until: Micros,
+    pub(crate) usage: U,
+}
+
+/// What a check did to its counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    None,
+    Charged,
+    Locked,
+    /// By a refund or a reset, which may leave nothing worth keeping.
+    Lowered,
+}
+
+impl<U> Counter<U> {
+    #[inline]
+    pub(crate) fn with_usage<V>(&self, usage: V) -> Counter<V> {
+        let Self { generation, written, locked_until, .. } = *self;
+        Counter { generation, written, locked_until, usage }
+    }
+
+    #[inline]
+    pub(crate) fn context<'a>(&self, quota: &'a Quota, now: Micros) -> Context<'a> {
+        Context { quota, written: self.written, at: now.max(self.written) }
+    }
+}
+
+impl<U: Chargeable> Counter<U> {
+    pub(crate) fn new(now: Micros) -> Self {
+        Self { generation: 0, written: now, locked_until: 0, usage: U::default() }
+    }
+
+    /// Whether the units that the check needs are free.
+    #[inline(always)]
+    pub(crate) fn fits(&self, check: &Check<'_>, now: Micros) -> bool {
+        let (need, context) = (check.op.need(), self.context(check.quota(), now));
+        let Some(room) = context.quota.capacity.checked_sub(need) else { return false };
+        need == 0 || (context.at >= self.locked_until && self.usage.is_within(room, context))
+    }
+
+    /// Whether forgetting it would change no decision.
+    pub(crate) fn has_expired(&self, quota: &Quota, now: Micros) -> bool {
+        now >= self.locked_until && self.usage.has_expired(self.context(quota, now))
+    }
+
+    /// How much a client would gain if it were forgotten, from 0 to 1.
+    pub(crate) fn used_share(&self, quota: &Quota, now: Micros) -> f32 {
+        if now < self.locked_until {
+            return 1.0;
+        }
+        (self.usage.used(self.context(quota, now)) as f32 / quota.capacity.max(1) as f32).min(1.0)
+    }
+
+    /// Carries the check out. `fits` is the verdict on it, and `admitted` that on its whole request.
+    #[inline(always)]
+    pub(crate) fn apply(
+        &mut self,
+        check: &Check<'_>,
+        fits: bool,
+        admitted: bool,
+        now: Micros,
+    ) -> Effect {
+        let context = self.context(check.quota(), now);
+        let lockout = check.lockout();
+        match check.op {
+            Op::Take { need, take, .. } if fits && admitted => self.take(need, take, context),
+            Op::Take { .. } if !fits && lockout > 0 && context.at >= self.locked_until => {
+                self.locked_until = context.at + lockout;
+                Effect::Locked
+            }
+            Op::Take { .. } | Op::Peek { .. } => Effect::None,
+            Op::Refund { units, ticket } => self.give_back(units, &ticket, context),
+            Op::Reset => {
+                *self = Self::new(now);
+                Effect::Lowered
+            }
+            Op::Pause { length } => {
+                self.locked_until = self.locked_until.max(context.at + length);
+                Effect::Locked
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, need: u64, units: u64, context: Context<'_>) -> Effect {
+        let quota = context.quota;
+        // A bucket that never refills could never repay a debt.
+        if units == 0 || (quota.limit == 0 && quota.algorithm == Algorithm::TokenBucket) {
+            return Effect::None;
+        }
+        // What a saturated counter drops, a refund of an earlier charge would free unfairly.
+        if need == 0 && self.usage.used(context).saturating_add(units) > quota.ceiling() {
+            self.generation = self.generation.wrapping_add(1);
+        }
+        self.usage.take(units, &mut self.generation, context);
+        self.written = context.at;
+        Effect::Charged
+    }
+
+    #[inline(always)]
+    fn give_back(&mut self, units: u64, ticket: &Ticket, context: Context<'_>) -> Effect {
+        if ticket.generation != self.generation || ticket.at > self.written {
+            return Effect::None;
+        }
+        self.usage.give_back(units, ticket, context);
+        self.written = context.at;
+        Effect::Lowered
+    }
+
+    /// The answer to a check that did or did not fit, as the counter now stands.
+    #[inline(always)]
+    pub(crate) fn status(&self, check: &Check<'_>, fits: bool, now: Micros) -> Status {
+        let unmet_need = if fits { 0 } else { check.op.need() };
+        let summary = self.usage.summary(unmet_need, self.context(check.quota(), now));
+        Status::new(check, fits, self.with_usage(summary), now)
+    }
+}

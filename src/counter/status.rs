@@ -1,0 +1,170 @@
+//! The answer to a check.
+
+use smallvec::SmallVec;
+
+use super::{Check, Context, Counter, FixedWindow, Summary, Ticket, Usage};
+use crate::clock::{Micros, SECOND};
+use crate::quota::Quota;
+
+/// One for each of a request's checks, in their order.
+pub(crate) type Statuses = SmallVec<[Status; 4]>;
+
+/// Ordered so that the greatest of a request's verdicts is the request's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Verdict {
+    Fits,
+    Wait(Micros),
+    Never,
+    Unavailable,
+}
+
+impl Verdict {
+    pub(crate) fn wait(self) -> Option<Micros> {
+        match self {
+            Self::Wait(wait) => Some(wait),
+            // A failed backend is probed about this often.
+            Self::Unavailable => Some(SECOND),
+            Self::Fits | Self::Never => None,
+        }
+    }
+}
+
+/// Who counted, and so whom a receipt settles with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Backend,
+    Fallback,
+    /// The backend failed, and the policy allowed or rejected without counting.
+    Uncounted,
+}
+
+/// Whether a check fitted, and its counter as it stood afterwards.
+///
+/// Most callers ask only whether it fitted. So this holds the raw counter, and divides only when
+/// what is used or a wait is read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Status {
+    /// The quota that applied. In the fallback it is this replica's share.
+    pub(crate) quota: Quota,
+    pub(crate) cost: u64,
+    need: u64,
+    /// By the clock of whoever counted. Waits count from here.
+    pub(crate) now: Micros,
+    counter: Counter<Summary>,
+    pub(crate) fits: bool,
+    pub(crate) is_shadow: bool,
+    pub(crate) origin: Origin,
+}
+
+impl Status {
+    #[inline(always)]
+    pub(crate) fn new(
+        check: &Check<'_>,
+        fits: bool,
+        counter: Counter<Summary>,
+        now: Micros,
+    ) -> Self {
+        let (quota, is_shadow) = (check.limit.quota, check.limit.shadow);
+        let (cost, need) = (check.cost, check.op.need());
+        Self { quota, cost, need, now, counter, fits, is_shadow, origin: Origin::Backend }
+    }
+
+    /// An answer that no counter gave. If it does not fit, it is [`Verdict::Unavailable`].
+    pub(crate) fn uncounted(check: &Check<'_>, fits: bool, now: Micros) -> Self {
+        let unused = Counter::<FixedWindow>::new(now).status(check, fits, now);
+        Self { origin: Origin::Uncounted, ..unused }
+    }
+
+    /// A refusal that no wait can end.
+    pub(crate) fn never(check: &Check<'_>, now: Micros) -> Self {
+        Self { need: u64::MAX, origin: Origin::Backend, ..Self::uncounted(check, false, now) }
+    }
+
+    /// The same verdict at a later time, with its waits counted down.
+    pub(crate) fn after(self, elapsed: Micros) -> Self {
+        Self { now: self.now + elapsed, ..self }
+    }
+
+    /// Whether this stops the request.
+    #[inline]
+    pub(crate) fn refuses(&self) -> bool {
+        !self.fits && !self.is_shadow
+    }
+
+    /// Whether a client is told its numbers.
+    #[inline]
+    pub(crate) fn is_shown(&self) -> bool {
+        !self.is_shadow && self.origin != Origin::Uncounted
+    }
+
+    #[inline]
+    pub(crate) fn verdict(&self) -> Verdict {
+        match self.quota.capacity.checked_sub(self.need) {
+            _ if self.fits => Verdict::Fits,
+            _ if self.origin == Origin::Uncounted => Verdict::Unavailable,
+            Some(room) => Verdict::Wait(self.wait_until(room).max(1)),
+            None => Verdict::Never,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn used(&self) -> u64 {
+        self.counter.usage.used(self.context())
+    }
+
+    #[inline]
+    pub(crate) fn remaining(&self) -> u64 {
+        if self.locked_for() > 0 { 0 } else { self.quota.capacity.saturating_sub(self.used()) }
+    }
+
+    /// How long until the quota is whole again.
+    #[inline]
+    pub(crate) fn reset_after(&self) -> Micros {
+        self.wait_until(0)
+    }
+
+    /// How much longer a lockout or a pause lasts, or 0.
+    #[inline]
+    pub(crate) fn locked_for(&self) -> Micros {
+        let until = self.counter.locked_until;
+        if self.context().at < until { until - self.now } else { 0 }
+    }
+
+    /// What a refund of the charge that this answers must present.
+    pub(crate) fn ticket(&self) -> Ticket {
+        let Counter { generation, written, usage, .. } = self.counter;
+        let total = if let Summary::TokenBucket(bucket) = usage { bucket.total } else { 0 };
+        Ticket { generation, at: written, total }
+    }
+
+    /// How long until the key is not locked, and at most `units` are in use.
+    #[inline]
+    fn wait_until(&self, units: u64) -> Micros {
+        let (usage, context) = (&self.counter.usage, self.context());
+        let free_at =
+            if usage.is_within(units, context) { 0 } else { usage.falls_to(units, context) };
+        free_at.saturating_sub(self.now).max(self.locked_for())
+    }
+
+    #[inline]
+    fn context(&self) -> Context<'_> {
+        self.counter.context(&self.quota, self.now)
+    }
+}
+
+/// Statuses are equal if they tell a caller the same. Generations are random, and are not told.
+impl PartialEq for Status {
+    fn eq(&self, other: &Self) -> bool {
+        let asked = |it: &Self| (it.quota, it.cost, it.is_shadow, it.origin);
+        let told = |it: &Self| (it.verdict(), it.used(), it.reset_after(), it.locked_for());
+        asked(self) == asked(other) && told(self) == told(other)
+    }
+}
+
+impl Eq for Status {}
+
+/// Whether a request with these answers may go ahead.
+#[inline]
+pub(crate) fn admits(statuses: &[Status]) -> bool {
+    !statuses.iter().any(Status::refuses)
+}

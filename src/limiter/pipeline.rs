@@ -1,0 +1,70 @@
+//! The one way that checks take: local knowledge, the backend, the fallback, the observers.
+
+use super::Limiter;
+use super::denial_cache::Miss;
+use crate::counter::{Check, Status, Statuses};
+use crate::decision::Decision;
+use crate::limit::MAX_LIMITS;
+
+/// Checks that only a remote backend can answer.
+pub(crate) struct Pending(Miss);
+
+impl Limiter {
+    /// Judges the checks together, applies them, and returns a status for each.
+    pub(crate) async fn ask(&self, checks: &[Check<'_>]) -> Statuses {
+        let mut statuses = Statuses::new();
+        match self.start(checks, &mut statuses) {
+            None => statuses,
+            // Boxed, so that the future of a memory check stays small.
+            Some(pending) => Box::pin(self.finish(checks, pending)).await,
+        }
+    }
+
+    /// Answers from what this process knows: the memory backend, or a remote one's recent denials.
+    /// If that is not enough, it leaves `statuses` empty and returns what [`Self::finish`] needs.
+    #[inline(always)]
+    pub(crate) fn start(&self, checks: &[Check<'_>], statuses: &mut Statuses) -> Option<Pending> {
+        match &self.0.remote {
+            _ if !(1..=MAX_LIMITS).contains(&checks.len()) => self.refuse_all(checks, statuses),
+            None => self.0.memory.run(checks, statuses),
+            Some(remote) => return remote.recall(checks, statuses).err().map(Pending),
+        }
+        None
+    }
+
+    /// Asks the remote backend, and the failure policy for whatever that does not answer.
+    pub(crate) async fn finish(&self, checks: &[Check<'_>], pending: Pending) -> Statuses {
+        let remote = self.0.remote.as_ref().expect("only a remote backend leaves checks pending");
+        remote.decide(checks, pending.0, self).await
+    }
+
+    /// Tells the metrics, the log and the hooks of a decision.
+    #[inline(always)]
+    pub(crate) fn observe(&self, checks: &[Check<'_>], statuses: &[Status]) {
+        self.0.observer.decided(checks, statuses);
+    }
+
+    /// [Observes](Self::observe) a decision, and returns it.
+    pub(crate) fn conclude(&self, checks: &[Check<'_>], statuses: &[Status]) -> Decision {
+        let decision = self.decision(checks, statuses);
+        self.0.observer.decided_as(&decision, checks, statuses);
+        decision
+    }
+
+    pub(super) fn decision(&self, checks: &[Check<'_>], statuses: &[Status]) -> Decision {
+        match checks {
+            [] => Decision::empty(self.0.memory.clock().now()),
+            _ => Decision::new(checks, statuses),
+        }
+    }
+
+    #[cold]
+    fn refuse_all(&self, checks: &[Check<'_>], statuses: &mut Statuses) {
+        if !checks.is_empty() {
+            let charges = checks.len();
+            tracing::warn!(target: "tower_quota", charges, "denied a call of more than {MAX_LIMITS} charges");
+        }
+        let now = self.0.memory.clock().now();
+        statuses.extend(checks.iter().map(|check| Status::never(check, now)));
+    }
+}
