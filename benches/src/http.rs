@@ -10,19 +10,19 @@ use crate::table::{self, Unit, medians};
 
 const ROUNDS: usize = 5;
 
-struct Server {
+pub struct Server {
     process: Child,
     url: String,
 }
 
-struct Run {
-    per_second: f64,
+pub struct Run {
+    pub per_second: f64,
     requests: f64,
-    refused: f64,
+    pub refused: f64,
 }
 
 impl Server {
-    fn start(command: &mut Command) -> Self {
+    pub fn start(command: &mut Command) -> Self {
         let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
@@ -30,7 +30,7 @@ impl Server {
         Self { process, url }
     }
 
-    fn wrk(&self, path: &str, keys: u32) -> Run {
+    pub fn wrk(&self, path: &str, keys: u32) -> Run {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/keys.lua");
         let arguments = [
             "-t1",

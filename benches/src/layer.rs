@@ -45,10 +45,16 @@ pub fn run() {
     let mut our_headers = ours(memory::quota(), HeaderStyle::default());
     let mut our_denying = ours(Quota::per_hour(1), HeaderStyle::default());
 
+    let three = ["a", "b", "c"].map(|name| Rule::new(name, memory::quota(), key::peer_ip()));
+    let three = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rules(three);
+    let mut our_three = three.headers(HeaderStyle::None).build().unwrap().layer(bare);
+
     let config = |seconds, burst| {
         GovernorConfigBuilder::default().const_per_second(seconds).const_burst_size(burst)
     };
-    let mut their_plain = GovernorLayer::new(config(60, BURST / 10).finish().unwrap()).layer(bare);
+    let theirs = || GovernorLayer::new(config(60, BURST / 10).finish().unwrap());
+    let mut their_plain = theirs().layer(bare);
+    let mut their_three = theirs().layer(theirs().layer(theirs().layer(bare)));
     let mut their_headers =
         GovernorLayer::new(config(60, BURST / 10).use_headers().finish().unwrap()).layer(bare);
     let mut their_denying =
@@ -66,22 +72,21 @@ pub fn run() {
             &mut || time(&mut their_plain, 200),
             &mut || time(&mut our_headers, 200),
             &mut || time(&mut their_headers, 200),
+            &mut || time(&mut our_three, 200),
+            &mut || time(&mut their_three, 200),
             &mut || time(&mut our_denying, 429),
             &mut || time(&mut their_denying, 429),
         ],
     );
-    let [plain, their_plain, headers, their_headers, denied, their_denied] =
+    let [plain, their_plain, headers, their_headers, three, their_three, denied, their_denied] =
         times.map(|time| time - baseline);
     let peer = "tower_governor";
     table::comparison();
-    table::row("Layer, admitted, no headers", Unit::Nanos, plain, (peer, their_plain), 1.0 / 1.5);
-    table::row("Layer, admitted, with headers", Unit::Nanos, headers, (peer, their_headers), 1.0);
+    table::row("Layer, admitted, no headers", Unit::Nanos, plain, (peer, their_plain), 1.0);
+    table::row("Layer, admitted, with headers", Unit::Nanos, headers, (peer, their_headers), 1.2);
+    let stack = ("three tower_governors", their_three);
+    table::row("Layer, three rules, no headers", Unit::Nanos, three, stack, 0.0);
     table::row("Layer, denied", Unit::Nanos, denied, (peer, their_denied), 1.0);
-    table::row(
-        "Layer, denied",
-        Unit::Nanos,
-        denied,
-        ("our admitted path with headers", headers),
-        1.0 / 3.0,
-    );
+    let admitted = ("our admitted path with headers", headers);
+    table::row("Layer, denied", Unit::Nanos, denied, admitted, 0.0);
 }

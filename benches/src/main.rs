@@ -1,8 +1,9 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|size|redis|http|algorithms|growth]...`
+//! Usage: `bench REDIS_URL [memory|layer|application|size|redis|http|algorithms|growth]...`
 
 mod algorithms;
+mod application;
 mod growth;
 mod http;
 mod layer;
@@ -21,9 +22,10 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 7] = [
+    let sections: [(&str, &dyn Fn()); 8] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
+        ("application", &application::run),
         ("size", &|| assert!(sibling("sizes").status().unwrap().success())),
         ("redis", &|| on_redis::run(&redis)),
         ("http", &|| http::run(&redis)),

@@ -1,15 +1,15 @@
-//! One check in memory, beside governor's keyed limiter. Every check is admitted.
+//! One check in memory, beside governor's keyed limiter. Checks are admitted unless a row says not.
 
 use std::hash::Hash;
 use std::hint::black_box;
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
 
-use tower_quota::{Key, Limit, Limiter, MemoryBackend, Quota};
+use tower_quota::{Algorithm, Charge, Key, Limit, Limiter, MemoryBackend, Quota};
 
 use crate::table::{self, Unit, medians, nanos_each};
 
-const CHECKS: usize = 1_000_000;
+const CHECKS: usize = 500_000;
 const ROUNDS: usize = 11;
 /// So large that nothing is denied, at a rate so low that no key expires.
 pub const BURST: u32 = 1_000_000_000;
@@ -33,43 +33,93 @@ fn time<K: Sync>(keys: &[K], orders: &[Vec<u32>], check: impl Fn(&K) -> bool + S
     })
 }
 
-fn compare<K: Clone + Eq + Hash + Send + Sync>(
-    work: &str,
-    keys: &[K],
-    key: impl Fn(&K) -> Key + Sync,
-    threads: usize,
-    target: f64,
-) {
-    let order = |_| (0..CHECKS).map(|_| fastrand::u32(..keys.len() as u32)).collect();
-    let orders: Vec<Vec<u32>> = (0..threads).map(order).collect();
+fn orders(keys: usize, threads: usize) -> Vec<Vec<u32>> {
+    let order = |_| (0..CHECKS).map(|_| fastrand::u32(..keys as u32)).collect();
+    (0..threads).map(order).collect()
+}
 
-    let (limiter, limit) =
-        (Limiter::new(MemoryBackend::new()), Limit::new("api", quota()).unwrap());
-    let ours =
-        |it: &K| black_box(&limiter.check_sync(&limit, key(it))).as_ref().unwrap().is_admitted();
+/// Whether a check under `quota` is admitted, on a limiter of its own.
+fn ours<K>(quota: Quota, key: impl Fn(&K) -> Key + Sync) -> impl Fn(&K) -> bool + Sync {
+    let (limiter, limit) = (Limiter::new(MemoryBackend::new()), Limit::new("api", quota).unwrap());
+    move |it| black_box(&limiter.check_sync(&limit, key(it))).as_ref().unwrap().is_admitted()
+}
+
+fn governor<K: Clone + Eq + Hash + Send + Sync>() -> impl Fn(&K) -> bool + Sync {
     let rate = governor::Quota::per_minute(NonZeroU32::MIN);
-    let governor =
+    let limiter =
         governor::RateLimiter::keyed(rate.allow_burst(NonZeroU32::new(BURST / 10).unwrap()));
-    let theirs = |it: &K| black_box(&governor.check_key(it)).is_ok();
-    assert!(keys.iter().all(|it| ours(it) && theirs(it)));
+    move |it| black_box(&limiter.check_key(it)).is_ok()
+}
 
-    let [ours, theirs] =
-        medians(ROUNDS, [&mut || time(keys, &orders, ours), &mut || time(keys, &orders, theirs)]);
-    table::row(work, Unit::Nanos, ours, ("governor", theirs), target);
+/// Both contenders' times. Each must return true for every key.
+fn race<K: Sync>(
+    keys: &[K],
+    threads: usize,
+    first: impl Fn(&K) -> bool + Sync,
+    second: impl Fn(&K) -> bool + Sync,
+) -> [f64; 2] {
+    let orders = orders(keys.len(), threads);
+    assert!(keys.iter().all(|it| first(it) && second(it)));
+    medians(ROUNDS, [&mut || time(keys, &orders, &first), &mut || time(keys, &orders, &second)])
+}
+
+fn report(work: &str, peer: &str, [ours, theirs]: [f64; 2], target: f64) {
+    table::row(work, Unit::Nanos, ours, (peer, theirs), target);
+}
+
+fn by_address(address: &IpAddr) -> Key {
+    Key::from(*address)
+}
+
+fn buckets(addresses: &[IpAddr]) {
+    let texts: Vec<_> = (0..addresses.len()).map(|number| format!("key-{number:036}")).collect();
+    for (threads, keys, count, [address_target, text_target]) in [
+        (1, 10_000, "10,000", [1.1, 1.1]),
+        (1, 1_000_000, "1,000,000", [1.2, 1.5]),
+        (2, 10_000, "10,000", [1.0, 1.0]),
+        (2, 1_000_000, "1,000,000", [1.0, 1.0]),
+        (2, 1, "one of the", [0.7, 0.7]),
+    ] {
+        let who = if threads == 1 { "Check" } else { "Two threads" };
+        let times = race(&addresses[..keys], threads, ours(quota(), by_address), governor());
+        report(&format!("{who}, {count} addresses"), "governor", times, address_target);
+        let times = race(&texts[..keys], threads, ours(quota(), |it| Key::from(it)), governor());
+        report(&format!("{who}, {count} keys of 40 bytes"), "governor", times, text_target);
+    }
+}
+
+fn denials(addresses: &[IpAddr]) {
+    let spent = ours(Quota::per_day(1), by_address);
+    assert!(addresses.iter().all(&spent));
+    let times = race(addresses, 1, |it| !spent(it), ours(quota(), by_address));
+    report("Denied check, 10,000 addresses", "our admitted one", times, 0.9);
+}
+
+fn windows(addresses: &[IpAddr]) {
+    for algorithm in [Algorithm::FixedWindow, Algorithm::SlidingWindow] {
+        let quota = Quota::per_hour(BURST.into()).with_algorithm(algorithm);
+        let times = race(addresses, 1, ours(quota, by_address), governor());
+        report(&format!("Check, 10,000 addresses, {algorithm}"), "governor", times, 0.0);
+    }
+}
+
+fn three_limits(addresses: &[IpAddr]) {
+    let limiter = Limiter::new(MemoryBackend::new());
+    let limits = ["a", "b", "c"].map(|name| Limit::new(name, quota()).unwrap());
+    let ours = |it: &IpAddr| {
+        let charges = limits.each_ref().map(|limit| Charge::new(limit, *it));
+        black_box(&limiter.check_all_sync(charges)).as_ref().unwrap().is_admitted()
+    };
+    let governors = [(); 3].map(|()| governor());
+    let times = race(addresses, 1, ours, |it| governors.iter().all(|check| check(it)));
+    report("Three limits at once, 10,000 addresses", "three governors", times, 0.0);
 }
 
 pub fn run() {
-    let addresses: Vec<_> = (0..10_000).map(address).collect();
-    let texts: Vec<_> = (0..1_000_000).map(|number| format!("key-{number:036}")).collect();
-    let (by_address, by_text) = (|it: &IpAddr| Key::from(*it), |it: &String| Key::from(it));
-
+    let addresses: Vec<_> = (0..1_000_000).map(address).collect();
     table::comparison();
-    compare("Check, 10,000 addresses", &addresses, by_address, 1, 1.0);
-    compare("Check, 10,000 keys of 40 bytes", &texts[..10_000], by_text, 1, 1.2);
-    compare("Check, 1,000,000 keys of 40 bytes", &texts, by_text, 1, 1.5);
-    compare("Two threads, 10,000 addresses", &addresses, by_address, 2, 1.0);
-    compare("Two threads, 10,000 keys of 40 bytes", &texts[..10_000], by_text, 2, 1.0);
-    compare("Two threads, 1,000,000 keys of 40 bytes", &texts, by_text, 2, 1.0);
-    compare("Two threads, one hot address", &addresses[..1], by_address, 2, 1.0);
-    compare("Two threads, one hot key of 40 bytes", &texts[..1], by_text, 2, 1.0);
+    buckets(&addresses);
+    denials(&addresses[..10_000]);
+    windows(&addresses[..10_000]);
+    three_limits(&addresses[..10_000]);
 }
