@@ -1,6 +1,6 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|application|size|redis|http|algorithms|growth]...`
+//! Usage: `bench REDIS_URL [memory|layer|application|size|redis|cpu|http|algorithms|growth]...`
 
 mod algorithms;
 mod application;
@@ -9,6 +9,7 @@ mod http;
 mod layer;
 mod memory;
 mod on_redis;
+mod redis_cpu;
 mod table;
 
 use std::process::Command;
@@ -22,12 +23,13 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 8] = [
+    let sections: [(&str, &dyn Fn()); 9] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
         ("application", &application::run),
         ("size", &|| assert!(sibling("sizes").status().unwrap().success())),
         ("redis", &|| on_redis::run(&redis)),
+        ("cpu", &|| redis_cpu::run(&redis)),
         ("http", &|| http::run(&redis)),
         ("algorithms", &|| algorithms::run(&redis)),
         ("growth", &|| growth::run(&redis)),

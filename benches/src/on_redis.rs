@@ -83,7 +83,7 @@ impl Redis {
         })
     }
 
-    fn tier(&self, per_day: u32) -> Check {
+    pub fn tier(&self, per_day: u32) -> Check {
         let tier = Arc::new(self.runtime.block_on(async {
             let connection =
                 redis::Client::open(&*self.url).unwrap().get_connection_manager().await;
