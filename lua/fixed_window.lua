@@ -1,42 +1,47 @@
--- Serves aligned windows too: they differ only in where a window opens.
-function algorithms.fixed_window(is_aligned)
-  local FORMAT, BYTES = '<I4dddd', 36
-  local ends, used
-  local window = {}
+-- The state is the first instant after the window, and the units used in it. This serves aligned
+-- windows too, which differ only in where a window opens.
+if uses_fixed_window == 1 then
+  local FORMAT = '<I4dddd'
 
-  function window.open(value, quota)
-    if not value or #value ~= BYTES then return false end
-    generation, written, locked_until, ends, used = decode(FORMAT, value)
-    return is_sound(ends, written + quota.period, used, MAX_USED)
+  -- Even an unused window is kept to its end, because a refund does not move it.
+  local function store(generation, written, locked_until, ends, used)
+    return pack_bytes(FORMAT, generation, written, locked_until, ends, used), ends
   end
 
-  function window.clear()
-    ends, used = 0, 0
-  end
-
-  function window.is_within(_, at, most)
-    return (at < ends and used or 0) <= most
-  end
-
-  function window.take(quota, at, units)
-    if at >= ends then
-      local start = is_aligned and at - at % quota.period or at
-      ends, used = start + quota.period, 0
+  local function read(value, quota, _, new_generation)
+    local BYTES = 36
+    if value and #value == BYTES then
+      local generation, written, locked_until, ends, used = unpack_bytes(FORMAT, value)
+      if has_sound_times(written, locked_until)
+        and is_whole(ends, written + quota.period) and is_whole(used, MAX_USED)
+      then
+        local at = written > now and written or now
+        if at >= ends then used = 0 end
+        return value, generation, written, locked_until, at, used, ends, used
+      end
     end
-    used = min(used + units, MAX_USED)
+    return pack_bytes(FORMAT, new_generation, now, 0, 0, 0), new_generation, now, 0, now, 0, 0, 0
   end
 
-  function window.give_back(quota, _, units, charged_at)
-    if charged_at + quota.period >= ends then used = max(used - units, 0) end
+  local function take(quota, units, generation, locked_until, at, ends, used)
+    if at >= ends then
+      local opens = quota.is_aligned and at - at % quota.period or at
+      ends = opens + quota.period
+    end
+    return store(generation, at, locked_until, ends, math.min(used + units, MAX_USED))
   end
 
-  function window.close()
-    return encode(FORMAT, generation, written, locked_until, ends, used), ends
+  local function give_back(value, quota, units, at, ticket)
+    local generation, _, locked_until, ends, used = unpack_bytes(FORMAT, value)
+    local was_charged_in_this_window = ticket.at + quota.period >= ends
+    if was_charged_in_this_window then used = math.max(used - units, 0) end
+    return store(generation, at, locked_until, ends, used)
   end
 
-  return window
-end
+  local function lock(value, _, locked_until)
+    local generation, written, _, ends, used = unpack_bytes(FORMAT, value)
+    return store(generation, written, locked_until, ends, used)
+  end
 
-function algorithms.aligned_window()
-  return algorithms.fixed_window(true)
+  fixed_window = { read = read, take = take, give_back = give_back, lock = lock }
 end

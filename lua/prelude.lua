@@ -1,65 +1,76 @@
--- What every file of the script shares. The files are joined in the order that script.rs lists.
--- There is no "#!lua" line, because Redis 6.2 cannot parse one.
+-- The program's header, the time, and the arithmetic that the algorithms share.
+--
+-- The files are joined into one script, in the order that script.rs lists. There is no "#!lua" line,
+-- because Redis 6.2 cannot parse one.
+--
+-- Redis keeps nothing between calls, so every function and table here is made anew for each. Two
+-- habits follow from that. A part that a call may not need stands inside an "if", on a flag from the
+-- header. And a counter travels as arguments and results, which cost no allocation.
 
-local ceil, floor, min, max = math.ceil, math.floor, math.min, math.max
-local call, format = redis.call, string.format
-local encode, decode = struct.pack, struct.unpack
+local call, ceil, pack_bytes, unpack_bytes = redis.call, math.ceil, struct.pack, struct.unpack
 
 -- Numbers are doubles. The sum of two below this is still exact.
 local EXACT = 2 ^ 52
 local MAX_USED = 1999999999999998
 
--- Set once by batch.lua: microseconds since the Unix epoch.
-local now
+local program = ARGV[1]
+local now, expiry_margin, random_generation, quota_count,
+  uses_token_bucket, uses_fixed_window, uses_sliding_window, uses_sliding_log, has_refunds, has_repeats,
+  after_header = unpack_bytes('<ddI4HBBBBBB', program)
 
--- One counter is open at a time, in these variables and in its algorithm's, which are quicker than
--- a table for each counter.
-local generation, written, locked_until
+-- Microseconds since the Unix epoch. It is read once, since TIME can advance during a script.
+if now < 0 then
+  local time = redis.pcall('TIME')
+  if time.err then return redis.error_reply('NOCLOCK ' .. time.err) end
+  now = time[1] * 1000000 + time[2]
+end
 
--- Each algorithm's file adds a function here that builds its operations, so that a call pays only
--- for the algorithms it uses. They are the twins of those in src/algorithm:
+-- Each algorithm's file sets one of these to its operations, the twins of those in Rust.
 --
---   open(value, quota, key)         opens the stored counter, or is false if it is missing or damaged
---   clear()                         opens a counter that has nothing used
---   is_within(quota, at, units)     whether at most this many units are in use
---   take(quota, at, units)          adds units
---   give_back(quota, at, units, charged_at, total_after_charge)
---   close(quota)                    the value to store and reply, and when it is as good as new, or 0
-local algorithms = {}
+-- A "value" is a counter as it is stored. "at" is the instant to judge at: the later of now and the
+-- last write, so that time going backwards grants nothing. A "state" is the numbers that only the
+-- algorithm understands, as they stand at that instant.
+--
+--   read(value, quota, key, new_generation)
+--     gives value, generation, written, locked_until, at, the whole units used, state...
+--     A value that is missing or damaged reads as a new counter of the new generation.
+--   take(quota, units, generation, locked_until, at, state...)
+--   give_back(value, quota, units, at, ticket)
+--   lock(value, quota, locked_until)
+--     Each gives the new value, and the instant from which nothing is used, or 0.
+local token_bucket, fixed_window, sliding_window, sliding_log
 
--- False for NaN too, which junk can decode to.
+-- Every comparison is false for NaN, which junk can decode to.
+local function has_sound_times(written, locked_until)
+  return written >= 0 and written <= EXACT and written % 1 == 0
+    and (locked_until == 0 or (locked_until > 0 and locked_until <= 1.5 * EXACT and locked_until % 1 == 0))
+end
+
 local function is_whole(number, at_most)
   return number >= 0 and number <= at_most and number % 1 == 0
 end
 
--- Whether the open counter's two times, and the two counts that every algorithm has, could be real.
-local function is_sound(first, first_at_most, second, second_at_most)
-  return written >= 0 and written <= EXACT and first >= 0 and first <= first_at_most
-    and second >= 0 and second <= second_at_most and written % 1 + first % 1 + second % 1 == 0
-    and (locked_until == 0 or is_whole(locked_until, 1.5 * EXACT))
-end
-
--- The quotient and remainder of a * b / divisor, exact even where a * b is not. A quotient past
--- 2^53 is approximate, which does no harm: it exceeds everything that it is compared with.
-local function muldiv(a, b, divisor)
+-- The quotient and remainder of a * b / divisor, by long multiplication where a * b is not exact.
+-- A quotient past 2^53 is approximate, which does no harm: it exceeds all that it is compared with.
+local function multiply_divide(a, b, divisor)
   local product = a * b
   if product < EXACT then
     local remainder = product % divisor
     return (product - remainder) / divisor, remainder
   end
-  if a > b then a, b = b, a end
+  local bits, addend = math.min(a, b), math.max(a, b)
+  local addend_quotient, addend_remainder = math.floor(addend / divisor), addend % divisor
   local quotient, remainder = 0, 0
-  local step_quotient, step_remainder = floor(b / divisor), b % divisor
-  while a > 0 do
-    local bit = a % 2
-    if bit == 1 then
-      quotient, remainder = quotient + step_quotient, remainder + step_remainder
+  while bits > 0 do
+    local lowest_bit = bits % 2
+    if lowest_bit == 1 then
+      quotient, remainder = quotient + addend_quotient, remainder + addend_remainder
       if remainder >= divisor then quotient, remainder = quotient + 1, remainder - divisor end
     end
-    a = (a - bit) / 2
-    step_quotient, step_remainder = step_quotient * 2, step_remainder * 2
-    if step_remainder >= divisor then
-      step_quotient, step_remainder = step_quotient + 1, step_remainder - divisor
+    bits = (bits - lowest_bit) / 2
+    addend_quotient, addend_remainder = addend_quotient * 2, addend_remainder * 2
+    if addend_remainder >= divisor then
+      addend_quotient, addend_remainder = addend_quotient + 1, addend_remainder - divisor
     end
   end
   return quotient, remainder
@@ -68,5 +79,5 @@ end
 -- Some Redis versions would pass a round number to a command in exponent form. '%d' is the quicker
 -- format, but a C long may have only 32 bits.
 local function digits(number)
-  return format(number < 2 ^ 31 and '%d' or '%.0f', number)
+  return (number < 2 ^ 31 and '%d' or '%.0f'):format(number)
 end

@@ -1,55 +1,58 @@
--- "current" is the count of the aligned window that holds the last write.
-function algorithms.sliding_window()
-  local FORMAT, BYTES = '<I4dddd', 36
-  local previous, current
-  local window = {}
+-- The state is the counts of two aligned windows. As stored, the current one holds the last write.
+if uses_sliding_window == 1 then
+  local FORMAT = '<I4dddd'
 
   local function windows_between(earlier, later, period)
-    return (later - later % period - earlier + earlier % period) / period
+    return ((later - later % period) - (earlier - earlier % period)) / period
   end
 
-  local function rolled(period, at)
-    local passed = windows_between(written, at, period)
-    if passed == 0 then return previous, current end
-    return passed == 1 and current or 0, 0
+  -- The two counts, some windows later.
+  local function roll(previous, current, windows)
+    if windows == 0 then return previous, current end
+    return windows == 1 and current or 0, 0
   end
 
-  function window.open(value)
-    if not value or #value ~= BYTES then return false end
-    generation, written, locked_until, previous, current = decode(FORMAT, value)
-    return is_sound(previous, MAX_USED, current, MAX_USED)
+  local function store(period, generation, written, locked_until, previous, current)
+    local value = pack_bytes(FORMAT, generation, written, locked_until, previous, current)
+    local fading, faded_by = previous, written - written % period + period
+    if current > 0 then fading, faded_by = current, faded_by + period end
+    if fading == 0 then return value, 0 end
+    -- A fading count is rounded down, so it is nothing a little before its window has passed.
+    return value, faded_by - math.floor((period - 1) / fading)
   end
 
-  function window.clear()
-    previous, current = 0, 0
+  local function read(value, quota, _, new_generation)
+    local BYTES = 36
+    if value and #value == BYTES then
+      local generation, written, locked_until, previous, current = unpack_bytes(FORMAT, value)
+      if has_sound_times(written, locked_until) and is_whole(previous, MAX_USED) and is_whole(current, MAX_USED) then
+        local period, at = quota.period, written > now and written or now
+        previous, current = roll(previous, current, windows_between(written, at, period))
+        local used = current
+        if previous > 0 then used = used + multiply_divide(previous, period - at % period, period) end
+        return value, generation, written, locked_until, at, used, previous, current
+      end
+    end
+    return pack_bytes(FORMAT, new_generation, now, 0, 0, 0), new_generation, now, 0, now, 0, 0, 0
   end
 
-  function window.is_within(quota, at, most)
-    if previous + current <= most then return true end
-    local period = quota.period
-    local fading, whole = rolled(period, at)
-    return muldiv(fading, period - at % period, period) + whole <= most
+  local function take(quota, units, generation, locked_until, at, previous, current)
+    return store(quota.period, generation, at, locked_until, previous, math.min(current + units, MAX_USED))
   end
 
-  function window.take(quota, at, units)
-    previous, current = rolled(quota.period, at)
-    current = min(current + units, MAX_USED)
+  local function give_back(value, quota, units, at, ticket)
+    local generation, written, locked_until, previous, current = unpack_bytes(FORMAT, value)
+    previous, current = roll(previous, current, windows_between(written, at, quota.period))
+    local windows_ago = windows_between(ticket.at, at, quota.period)
+    if windows_ago == 0 then current = math.max(current - units, 0) end
+    if windows_ago == 1 then previous = math.max(previous - units, 0) end
+    return store(quota.period, generation, at, locked_until, previous, current)
   end
 
-  function window.give_back(quota, at, units, charged_at)
-    previous, current = rolled(quota.period, at)
-    local passed = windows_between(charged_at, at, quota.period)
-    if passed == 0 then current = max(current - units, 0) end
-    if passed == 1 then previous = max(previous - units, 0) end
+  local function lock(value, quota, locked_until)
+    local generation, written, _, previous, current = unpack_bytes(FORMAT, value)
+    return store(quota.period, generation, written, locked_until, previous, current)
   end
 
-  function window.close(quota)
-    local period = quota.period
-    local gone, fading = written - written % period + period, previous
-    if current > 0 then gone, fading = gone + period, current end
-    return encode(FORMAT, generation, written, locked_until, previous, current),
-      fading > 0 and gone - floor((period - 1) / fading) or 0
-  end
-
-  return window
+  sliding_window = { read = read, take = take, give_back = give_back, lock = lock }
 end

@@ -1,85 +1,100 @@
--- The amount used is whole units plus a fraction, which counts in 1/period of a unit.
-function algorithms.token_bucket()
-  local FORMAT, BYTES = '<I4dddddd', 52
-  local units, fraction, limit, total
-  local bucket = {}
+-- The state is the amount used, the limit at the last charge, and the total charged in this
+-- generation. An amount is whole units and a fraction, which counts in 1/period of a unit. As one
+-- number, units * period + fraction, it is a "level", which is quicker but may not be exact.
+if uses_token_bucket == 1 then
+  local FORMAT = '<I4dddddd'
 
-  local function minus(whole, part, less_whole, less_part, period)
-    whole, part = whole - less_whole, part - less_part
-    if part < 0 then whole, part = whole - 1, part + period end
-    if whole < 0 then return 0, 0 end
-    return whole, part
+  -- One amount less another, and no less than nothing.
+  local function subtract(units, fraction, less_units, less_fraction, period)
+    units, fraction = units - less_units, fraction - less_fraction
+    if fraction < 0 then units, fraction = units - 1, fraction + period end
+    if units < 0 then return 0, 0 end
+    return units, fraction
   end
 
-  -- It refills at the larger of the caller's limit and the limit at its last charge.
-  local function drained(rate, period, at)
-    if rate < limit then rate = limit end
+  -- What is left of an amount after "elapsed" microseconds at "limit" units a period.
+  local function drain(units, fraction, elapsed, limit, period)
     local level = units * period + fraction
-    if level < EXACT then
-      level = level - (at - written) * rate
-      if level <= 0 then return 0, 0 end
-      local part = level % period
-      return (level - part) / period, part
+    if level >= EXACT then
+      local refilled_units, refilled_fraction = multiply_divide(elapsed, limit, period)
+      return subtract(units, fraction, refilled_units, refilled_fraction, period)
     end
-    local whole, part = muldiv(at - written, rate, period)
-    return minus(units, fraction, whole, part, period)
+    level = level - elapsed * limit
+    if level <= 0 then return 0, 0 end
+    fraction = level % period
+    return (level - fraction) / period, fraction
   end
 
-  function bucket.open(value, quota)
-    if not value or #value ~= BYTES then return false end
-    generation, written, locked_until, units, fraction, limit, total = decode(FORMAT, value)
-    return is_sound(units, MAX_USED, total, EXACT)
-      and fraction >= 0 and fraction < quota.period and fraction % 1 == 0
-      and (limit == quota.limit or is_whole(limit, MAX_USED)) and (limit > 0 or units + fraction == 0)
-  end
-
-  function bucket.clear()
-    units, fraction, limit, total = 0, 0, 0, 0
-  end
-
-  function bucket.is_within(quota, at, most)
-    if units < most then return true end
-    local whole, part = drained(quota.limit, quota.period, at)
-    return whole < most or (whole == most and part == 0)
-  end
-
-  function bucket.take(quota, at, taken)
-    local new_limit = quota.limit
-    if at > written then units, fraction = drained(new_limit, quota.period, at) end
-    if taken > MAX_USED then taken = MAX_USED end
-    total = total + taken
-    if units + fraction == 0 or new_limit < limit or total > EXACT then
-      generation, total = (generation + 1) % 2 ^ 32, taken
-    end
-    units, limit = units + taken, new_limit
-    if units >= quota.ceiling then units, fraction = quota.ceiling, 0 end
-  end
-
-  function bucket.give_back(quota, at, refund, charged_at, total_after_charge)
-    local period = quota.period
-    units, fraction = drained(limit, period, at)
-
-    local refilled, refilled_fraction = muldiv(at - charged_at, limit, period)
-    local given, given_fraction = minus(refund, 0, refilled, refilled_fraction, period)
-
-    local charged_since = max(total - total_after_charge, 0)
-    local above, above_fraction = minus(units, fraction, charged_since, 0, period)
-    if above >= refund then above, above_fraction = refund, 0 end
-
-    if above > given or (above == given and above_fraction > given_fraction) then
-      given, given_fraction = above, above_fraction
-    end
-    units, fraction = minus(units, fraction, given, given_fraction, period)
-  end
-
-  function bucket.close(quota)
-    local value = encode(FORMAT, generation, written, locked_until, units, fraction, limit, total)
-    local level = units * quota.period + fraction
+  local function store(period, generation, written, locked_until, units, fraction, limit, total)
+    local value = pack_bytes(FORMAT, generation, written, locked_until, units, fraction, limit, total)
+    local level = units * period + fraction
     if level == 0 then return value, 0 end
-    if level < EXACT then return value, written + (level + -level % limit) / limit end
-    local time, remainder = muldiv(units, quota.period, limit)
+    if level < EXACT then return value, written + ceil(level / limit) end
+    local time, remainder = multiply_divide(units, period, limit)
     return value, written + time + ceil((remainder + fraction) / limit)
   end
 
-  return bucket
+  local function read(value, quota, _, new_generation)
+    local BYTES = 52
+    if value and #value == BYTES then
+      local generation, written, locked_until, units, fraction, limit, total = unpack_bytes(FORMAT, value)
+      local period, callers_limit = quota.period, quota.limit
+      if has_sound_times(written, locked_until)
+        and units >= 0 and units <= MAX_USED and units % 1 == 0
+        and fraction >= 0 and fraction < period and fraction % 1 == 0
+        and total >= 0 and total <= EXACT and total % 1 == 0
+        and (limit == callers_limit or is_whole(limit, MAX_USED))
+        and (limit > 0 or units + fraction == 0)
+      then
+        local at = written > now and written or now
+        -- A customer who changes plan refills at the better of the two until the next charge.
+        local better_limit = limit > callers_limit and limit or callers_limit
+        units, fraction = drain(units, fraction, at - written, better_limit, period)
+        local used = fraction > 0 and units + 1 or units
+        return value, generation, written, locked_until, at, used, units, fraction, limit, total
+      end
+    end
+    return pack_bytes(FORMAT, new_generation, now, 0, 0, 0, 0, 0), new_generation, now, 0, now, 0, 0, 0, 0, 0
+  end
+
+  local function take(quota, taken, generation, locked_until, at, units, fraction, last_limit, total)
+    local limit, ceiling = quota.limit, quota.ceiling
+    if taken > MAX_USED then taken = MAX_USED end
+    total = total + taken
+    -- Older tickets are void once their charges have drained. They are also void once the limit
+    -- falls, since give_back could no longer bound what has been refilled.
+    if units + fraction == 0 or limit < last_limit or total > EXACT then
+      generation, total = (generation + 1) % 2 ^ 32, taken
+    end
+    units = units + taken
+    if units >= ceiling then units, fraction = ceiling, 0 end
+    return store(quota.period, generation, at, locked_until, units, fraction, limit, total)
+  end
+
+  local function lock(value, quota, locked_until)
+    local generation, written, _, units, fraction, limit, total = unpack_bytes(FORMAT, value)
+    return store(quota.period, generation, written, locked_until, units, fraction, limit, total)
+  end
+
+  token_bucket = { read = read, take = take, lock = lock }
+
+  if has_refunds == 1 then
+    -- Part of the charge may have drained already, so this gives the larger of two safe amounts:
+    -- the part not yet refilled, and the part that lies above the later charges.
+    function token_bucket.give_back(value, quota, refund, at, ticket)
+      local generation, written, locked_until, units, fraction, limit, total = unpack_bytes(FORMAT, value)
+      local period = quota.period
+      units, fraction = drain(units, fraction, at - written, limit, period)
+
+      local given, given_fraction = drain(refund, 0, at - ticket.at, limit, period)
+      local above, above_fraction = subtract(units, fraction, math.max(total - ticket.total, 0), 0, period)
+      if above >= refund then above, above_fraction = refund, 0 end
+      if above > given or (above == given and above_fraction > given_fraction) then
+        given, given_fraction = above, above_fraction
+      end
+
+      units, fraction = subtract(units, fraction, given, given_fraction, period)
+      return store(period, generation, at, locked_until, units, fraction, limit, total)
+    end
+  end
 end

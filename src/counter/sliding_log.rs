@@ -9,6 +9,9 @@ use super::{Chargeable, Context, Summary, Ticket, Usage};
 use crate::clock::Micros;
 use crate::quota::MAX_USED;
 
+/// A refund rewrites every entry after its own, so it gives nothing from behind more than these.
+const MAX_REFUND_DEPTH: usize = 3_000;
+
 /// The units admitted at one instant.
 #[derive(Debug)]
 struct Entry {
@@ -82,6 +85,9 @@ impl Chargeable for SlidingLog {
         let Ok(index) = self.entries.binary_search_by_key(&ticket.at, |entry| entry.at) else {
             return;
         };
+        if self.entries.len() - (index + 1) > MAX_REFUND_DEPTH {
+            return;
+        }
         let held = self.units_from(index) - self.units_from(index + 1);
         let units = units.min(held);
         for later in self.entries.range_mut(index + 1..) {

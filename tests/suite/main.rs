@@ -18,5 +18,6 @@ mod picture;
 mod proxies;
 mod quota_text;
 mod redis_calls;
+mod redis_logs;
 mod sockets;
 mod stored_format;

@@ -1,8 +1,8 @@
 //! The script's reply, as answers.
 //!
 //! It is one string: the time, a byte that says whether anything was written, and then for each
-//! step a byte that says whether it fitted and the counter as it then stood. A counter is its stored
-//! value, or for a log a summary. For a repeated demand it is the counter as it stood before, and a
+//! check a byte that says whether it fitted and the counter as it then stood. A counter is its stored
+//! value, or for a log a summary. For a run of equal checks it is the counter as it stood before, and a
 //! u16 that says how many fitted.
 
 use bytes::Buf;

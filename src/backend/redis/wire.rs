@@ -5,11 +5,12 @@
 //!
 //! | Part | Fields |
 //! |---|---|
-//! | header | now or -1 for Redis's own, expiry margin, u32 seed for generations, u16 quota count |
-//! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout, u8 shadow |
-//! | each step | u8 kind, u16 key number, u16 quota number, need, take |
+//! | header | now or -1 for Redis's own, expiry margin, u32 generation for new counters, u16 quota count |
+//! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, refunds and repeats |
+//! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout |
+//! | each instruction | u8 kind, u16 first and last key number, u16 quota number, need, amount |
 //! | after a refund | u32 generation, instant of the charge, running total after it |
-//! | after a repeated demand | u16 count |
+//! | after a repeat | u16 count |
 //!
 //! This format never outlives a call, so it can change freely. [`super::reply`] reads the answer.
 
@@ -18,17 +19,10 @@ use std::hash::Hash;
 
 use bytes::BufMut;
 
-use super::job::Job;
-use crate::clock::Clock;
-use crate::counter::Op;
-use crate::quota::{Algorithm, MAX_USED};
-
-const DEMAND: u8 = 1;
-const LAST_DEMAND: u8 = 2;
-const REFUND: u8 = 3;
-const RESET: u8 = 4;
-const REPEATED: u8 = 5;
-const PAUSE: u8 = 6;
+use super::job::{Job, Step};
+use crate::clock::{Clock, Micros};
+use crate::counter::{Op, Ticket};
+use crate::quota::{Algorithm, MAX_USED, Quota};
 
 pub(super) struct Request<'a> {
     pub(super) keys: Vec<&'a str>,
@@ -39,54 +33,176 @@ pub(super) struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub(super) fn new(jobs: &'a [Job], supplied_clock: Option<&Clock>) -> Self {
-        let (mut keys, mut quotas) = (Numbering::expecting(jobs.len()), Numbering::expecting(1));
-        let mut steps = Vec::with_capacity(jobs.len() * 24);
+        let mut program = Program::expecting(jobs.len());
         for run in jobs.chunk_by(Job::is_repeated_by) {
-            let job = &run[0];
-            for (index, step) in job.steps.iter().enumerate() {
-                let check = step.check.as_check();
-                let (kind, amount) = match check.op {
-                    Op::Refund { units, .. } => (REFUND, units),
-                    Op::Reset => (RESET, 0),
-                    Op::Pause { length } => (PAUSE, length),
-                    op if run.len() > 1 => (REPEATED, op.take()),
-                    op if index + 1 < job.steps.len() => (DEMAND, op.take()),
-                    op => (LAST_DEMAND, op.take()),
-                };
-                steps.put_u8(kind);
-                steps.put_u16_le(keys.number(step.redis_key.as_str()));
-                let terms = (*check.quota(), check.lockout(), check.limit.shadow);
-                steps.put_u16_le(quotas.number(terms));
-                let amounts = [check.op.need(), amount];
-                put_numbers(&mut steps, amounts.map(|units| units.min(MAX_USED + 1)));
-                if let Op::Refund { ticket, .. } = check.op {
-                    steps.put_u32_le(ticket.generation);
-                    put_numbers(&mut steps, [ticket.at, ticket.total]);
-                } else if run.len() > 1 {
-                    steps.put_u16_le(run.len() as u16);
-                }
+            match &run[0].steps[..] {
+                [step] if run.len() > 1 => program.push(step, Kind::Repeat(run.len() as u16)),
+                [step] => program.push(step, Kind::of(step, Kind::Decide)),
+                steps => program.push_together(steps),
             }
         }
-
-        let mut program = Vec::with_capacity(24 + 42 * quotas.in_order.len() + steps.len());
-        program.put_f64_le(supplied_clock.map_or(-1.0, |clock| clock.now() as f64));
-        put_numbers(&mut program, [supplied_clock.map_or(0, Clock::expiry_margin)]);
-        program.put_u32_le(fastrand::u32(..));
-        program.put_u16_le(quotas.in_order.len() as u16);
-        for (quota, lockout, shadow) in quotas.in_order {
-            program.put_u8(code(quota.algorithm));
-            put_numbers(&mut program, [quota.period, quota.limit, quota.capacity]);
-            put_numbers(&mut program, [quota.ceiling(), lockout]);
-            program.put_u8(shadow.into());
-        }
-        program.extend(steps);
-
-        let has_refund = jobs.iter().any(|job| matches!(job.steps[0].check.op, Op::Refund { .. }));
-        Self { keys: keys.in_order, program, has_refund }
+        let has_refund = program.has_kind(|kind| matches!(kind, Kind::Refund(_)));
+        Self { program: program.to_bytes(supplied_clock), keys: program.keys.in_order, has_refund }
     }
 
     pub(super) fn size(&self) -> usize {
         self.program.len() + self.keys.iter().map(|key| key.len()).sum::<usize>()
+    }
+}
+
+/// What the script does with a check.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// Judges and applies a request's only check.
+    Decide,
+    /// Changes nothing, and has no reply. A denial denies the whole request.
+    Judge,
+    JudgeInShadow,
+    /// Acts on the earliest verdict that is waiting.
+    Apply,
+    /// Decides this many equal requests.
+    Repeat(u16),
+    Refund(Ticket),
+    Reset,
+    Pause,
+}
+
+impl Kind {
+    fn of(step: &Step, if_judged: Self) -> Self {
+        match step.check.op {
+            Op::Take { .. } | Op::Peek { .. } => if_judged,
+            Op::Refund { ticket, .. } => Self::Refund(ticket),
+            Op::Reset => Self::Reset,
+            Op::Pause { .. } => Self::Pause,
+        }
+    }
+
+    /// Its number in `lua/batch.lua`.
+    fn code(self) -> u8 {
+        match self {
+            Self::Decide => 1,
+            Self::Judge => 2,
+            Self::JudgeInShadow => 3,
+            Self::Apply => 4,
+            Self::Repeat(_) => 5,
+            Self::Refund(_) => 6,
+            Self::Reset => 7,
+            Self::Pause => 8,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Action {
+    kind: Kind,
+    quota: u16,
+    need: u64,
+    /// The units to take or give back, or the length of a pause.
+    amount: u64,
+}
+
+/// One action on a range of keys. A batch of like requests from different clients is one of these,
+/// which spares Lua unpacking each.
+struct Instruction {
+    action: Action,
+    first_key: u16,
+    last_key: u16,
+}
+
+struct Program<'a> {
+    keys: Numbering<&'a str>,
+    /// Each with its lockout.
+    quotas: Numbering<(Quota, Micros)>,
+    instructions: Vec<Instruction>,
+}
+
+impl<'a> Program<'a> {
+    fn expecting(jobs: usize) -> Self {
+        let (keys, quotas) = (Numbering::expecting(jobs), Numbering::expecting(1));
+        Self { keys, quotas, instructions: Vec::new() }
+    }
+
+    /// All are judged before any is applied, so that a denial by one charges none.
+    fn push_together(&mut self, steps: &'a [Step]) {
+        for step in steps.iter().filter(|step| Kind::of(step, Kind::Apply) == Kind::Apply) {
+            self.push(
+                step,
+                if step.check.limit.shadow { Kind::JudgeInShadow } else { Kind::Judge },
+            );
+        }
+        steps.iter().for_each(|step| self.push(step, Kind::of(step, Kind::Apply)));
+    }
+
+    fn push(&mut self, step: &'a Step, kind: Kind) {
+        let check = step.check.as_check();
+        let only_judges = matches!(kind, Kind::Judge | Kind::JudgeInShadow);
+        let lockout = if only_judges { 0 } else { check.lockout() };
+        let amount = match check.op {
+            Op::Refund { units, .. } => units,
+            Op::Pause { length } => length,
+            op => op.take(),
+        };
+        let quota = self.quotas.number((*check.quota(), lockout));
+        let action = Action { kind, quota, need: check.op.need(), amount };
+        let key = self.keys.number(&step.redis_key);
+        match self.instructions.last_mut() {
+            Some(last)
+                if kind == Kind::Decide && last.action == action && last.last_key + 1 == key =>
+            {
+                last.last_key = key;
+            }
+            _ => self.instructions.push(Instruction { action, first_key: key, last_key: key }),
+        }
+    }
+
+    fn has_kind(&self, is_wanted: impl Fn(Kind) -> bool) -> bool {
+        self.instructions.iter().any(|instruction| is_wanted(instruction.action.kind))
+    }
+
+    fn parts_to_build(&self) -> [bool; 6] {
+        let uses = |algorithm| self.quotas.in_order.iter().any(|(it, _)| it.algorithm == algorithm);
+        [
+            uses(Algorithm::TokenBucket),
+            uses(Algorithm::FixedWindow) || uses(Algorithm::AlignedWindow),
+            uses(Algorithm::SlidingWindow),
+            uses(Algorithm::SlidingLog),
+            self.has_kind(|kind| matches!(kind, Kind::Refund(_))),
+            self.has_kind(|kind| matches!(kind, Kind::Repeat(_))),
+        ]
+    }
+
+    fn to_bytes(&self, supplied_clock: Option<&Clock>) -> Vec<u8> {
+        let quotas = &self.quotas.in_order;
+        let mut bytes = Vec::with_capacity(28 + 41 * quotas.len() + 25 * self.instructions.len());
+        bytes.put_f64_le(supplied_clock.map_or(-1.0, |clock| clock.now() as f64));
+        put_numbers(&mut bytes, [supplied_clock.map_or(0, Clock::expiry_margin)]);
+        bytes.put_u32_le(fastrand::u32(..));
+        bytes.put_u16_le(quotas.len() as u16);
+        bytes.extend(self.parts_to_build().map(u8::from));
+        for (quota, lockout) in quotas {
+            bytes.put_u8(code(quota.algorithm));
+            put_numbers(&mut bytes, [quota.period, quota.limit, quota.capacity]);
+            put_numbers(&mut bytes, [quota.ceiling(), *lockout]);
+        }
+        self.instructions.iter().for_each(|instruction| instruction.put(&mut bytes));
+        bytes
+    }
+}
+
+impl Instruction {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        let Action { kind, quota, need, amount } = self.action;
+        bytes.put_u8(kind.code());
+        [self.first_key, self.last_key, quota].into_iter().for_each(|it| bytes.put_u16_le(it));
+        put_numbers(bytes, [need, amount].map(|units| units.min(MAX_USED + 1)));
+        match kind {
+            Kind::Repeat(count) => bytes.put_u16_le(count),
+            Kind::Refund(ticket) => {
+                bytes.put_u32_le(ticket.generation);
+                put_numbers(bytes, [ticket.at, ticket.total]);
+            }
+            _ => {}
+        }
     }
 }
 
