@@ -12,8 +12,9 @@ const NAT64_PREFIX: u128 = Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0).to_bits
 
 /// Whom a limit counts: an address, an account, or several such parts together.
 ///
-/// Make one with `From`, out of text, bytes, an integer, an address or a tuple of those. Each part
-/// keeps its kind and its length, so different values never name the same counter.
+/// Make one with `From`, out of text, bytes such as a UUID's `as_bytes()`, an integer, an address, a
+/// reference to one of those, or a tuple of them. Each part keeps its kind and its length, so
+/// different values never name the same counter.
 ///
 /// IPv4-mapped and NAT64 addresses count as their IPv4 address, and other IPv6 addresses by their
 /// /64. Ports are dropped.
@@ -166,14 +167,30 @@ macro_rules! key_from {
 
 key_from!(&Key => |key| key.clone());
 key_from!(&str, String, &String, Box<str>, Arc<str>, Cow<'_, str> => |text| Self::part(Source::Text, text.as_bytes()));
+key_from!(&&str, &Box<str>, &Arc<str>, &Cow<'_, str> => |text| Self::from(&text[..]));
 key_from!(&[u8] => |bytes| Self::part(Source::Text, bytes));
-key_from!(Vec<u8> => |bytes| bytes.as_slice().into());
+key_from!(Vec<u8>, &Vec<u8> => |bytes| bytes.as_slice().into());
 key_from!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize => |number| {
     Self::part(Source::Integer, itoa::Buffer::new().format(number).as_bytes())
 });
 key_from!(IpAddr => |address| Self::network(address, DEFAULT_IPV6_PREFIX));
 key_from!(Ipv4Addr, Ipv6Addr => |address| IpAddr::from(address).into());
 key_from!(SocketAddr => |address| address.ip().into());
+// One impl for every `&T` would clash with an application's own `From<&Account>`.
+key_from!(&u8, &u16, &u32, &u64, &u128, &usize, &i8, &i16, &i32, &i64, &i128, &isize => |number| Self::from(*number));
+key_from!(&IpAddr, &Ipv4Addr, &Ipv6Addr, &SocketAddr => |address| Self::from(*address));
+
+impl<const N: usize> From<[u8; N]> for Key {
+    fn from(bytes: [u8; N]) -> Self {
+        bytes.as_slice().into()
+    }
+}
+
+impl<const N: usize> From<&[u8; N]> for Key {
+    fn from(bytes: &[u8; N]) -> Self {
+        bytes.as_slice().into()
+    }
+}
 
 impl<A: Into<Key>, B: Into<Key>> From<(A, B)> for Key {
     fn from((a, b): (A, B)) -> Self {

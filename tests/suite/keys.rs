@@ -44,6 +44,26 @@ fn equal_text_from_different_sources_makes_different_keys() {
 }
 
 #[test]
+fn references_and_arrays_make_the_key_of_what_they_hold() {
+    let (uuid, address) = ([7_u8; 16], IpAddr::from([203, 0, 113, 7]));
+    assert_eq!(
+        [Key::from(uuid), Key::from(&uuid), Key::from(&uuid.to_vec())],
+        [(); 3].map(|()| uuid[..].into())
+    );
+    assert_eq!(Key::from((&7, &address, &"ada")), Key::from((7_u64, address, "ada")));
+    assert_eq!(Key::from(&std::sync::Arc::<str>::from("ada")), Key::from(b"ada"));
+}
+
+#[test]
+fn the_types_of_bytes_and_text_are_still_inferred() {
+    let expected = Key::from("a");
+    assert_eq!(Key::from(&[97][..]), expected);
+    assert_eq!(Key::from("a".bytes().collect::<Vec<_>>()), expected);
+    assert_eq!(Key::from(Box::from("a")), expected);
+    assert_eq!(Key::from(Box::<str>::from("a").as_ref()), expected);
+}
+
+#[test]
 fn addresses_are_grouped_as_clients_hold_them() {
     assert_eq!(ip("::ffff:203.0.113.7"), ip("203.0.113.7"));
     assert_eq!(ip("64:ff9b::203.0.113.7"), ip("203.0.113.7"));
