@@ -54,11 +54,14 @@
 //! | `redis` | `RedisBackend`, for one server |
 //! | `redis-cluster`, `redis-sentinel` | Redis Cluster and Sentinel |
 //! | `tokio-rustls-comp`, `tokio-native-tls-comp` | `rediss://` URLs. With rustls, the application installs the crypto provider |
-//! | `serde` | [`Quota`] in configuration files |
+//! | `serde` | [`Quota`] and the other settings in configuration files, in their text forms |
 //! | `metrics` | Counts and latencies, through the `metrics` crate |
 //! | `test-util` | A backend that fails on demand, and a peer address for test requests |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
+
+#[macro_use]
+mod serde_as_text;
 
 mod backend;
 mod clock;

@@ -1,6 +1,8 @@
 //! What to do without the backend.
 
-use std::num::NonZeroU32;
+use std::{fmt, num::NonZeroU32, str::FromStr};
+
+use crate::error::{Error, quoted};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Policy {
@@ -14,6 +16,16 @@ pub(crate) enum Policy {
 ///
 /// Set it on the [limiter](crate::LimiterBuilder::on_failure), and override it on a
 /// [limit](crate::Limit::on_failure).
+///
+/// The text form, for `FromStr`, `Display` and serde, is `local`, `allow` or `reject`, and then
+/// perhaps `replicas N`.
+///
+/// ```
+/// use tower_quota::OnFailure;
+///
+/// assert_eq!("local replicas 3".parse::<OnFailure>()?, OnFailure::local().replicas(3));
+/// # Ok::<(), tower_quota::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OnFailure {
     pub(crate) policy: Policy,
@@ -48,3 +60,43 @@ impl OnFailure {
         self
     }
 }
+
+impl fmt::Display for OnFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.policy {
+            Policy::Local => "local",
+            Policy::Allow => "allow",
+            Policy::Reject => "reject",
+        })?;
+        self.replicas.map_or(Ok(()), |replicas| write!(f, " replicas {replicas}"))
+    }
+}
+
+impl FromStr for OnFailure {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        parse(&text.to_lowercase()).ok_or_else(|| {
+            Error::invalid(format!(
+                "invalid failure policy {}: write local, allow, reject or \"local replicas 3\"",
+                quoted(text)
+            ))
+        })
+    }
+}
+
+fn parse(text: &str) -> Option<OnFailure> {
+    let words = text.split(|c: char| c.is_whitespace() || ",;=:".contains(c));
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+    let (policy, replicas) = match words[..] {
+        [policy] => (policy, 0),
+        [policy, "replicas", count] | [policy, count, "replicas" | "replica"] => {
+            (policy, count.parse().ok()?)
+        }
+        _ => return None,
+    };
+    let policies = [OnFailure::local(), OnFailure::allow(), OnFailure::reject()];
+    Some(policies.into_iter().find(|it| it.to_string() == policy)?.replicas(replicas))
+}
+
+serde_as_text!(OnFailure);

@@ -1,8 +1,12 @@
 //! How much is allowed, in what time, counted how.
 
+mod algorithm;
+mod number;
 mod text;
 
 use std::time::Duration;
+
+pub use algorithm::Algorithm;
 
 use crate::clock::{self, DAY, HOUR, MILLISECOND, MINUTE, Micros, SECOND};
 use crate::error::Error;
@@ -14,30 +18,6 @@ pub(crate) const MAX_USED: u64 = 2 * MAX_LIMIT;
 pub(crate) const MAX_PERIOD: Micros = 366 * DAY;
 /// The longest that a bucket may take to refill, which keeps every instant exact in Lua.
 const MAX_REFILL_TIME: Micros = 36_525 * DAY;
-
-/// How a [`Quota`] is counted.
-///
-/// The text forms are `token-bucket`, `fixed-window`, `aligned-window`, `sliding-window` and
-/// `sliding-log`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Algorithm {
-    /// A bucket of `burst` units that starts full and refills continuously at `limit / period`.
-    /// It makes the same decisions as GCRA, and admits at most `burst + limit` in any one period.
-    #[default]
-    TokenBucket,
-    /// `limit` units in a window that opens at the first admitted request. At most `2 × limit` in
-    /// any one period.
-    FixedWindow,
-    /// `limit` units in each window, which open at multiples of the period since the Unix epoch.
-    /// At most `2 × limit` in any one period.
-    AlignedWindow,
-    /// Aligned windows, with the previous one's count fading out as the current one passes. At most
-    /// `limit` in any one period under even traffic, and `2 × limit` at worst.
-    SlidingWindow,
-    /// At most `limit` units in any one period, exactly. It stores up to `limit` entries for a key.
-    SlidingLog,
-}
 
 /// An allowance, such as 100 a minute.
 ///
@@ -53,6 +33,7 @@ pub enum Algorithm {
 /// use tower_quota::{Algorithm, Quota};
 ///
 /// assert_eq!("100 per minute".parse::<Quota>()?, Quota::per_minute(100));
+/// assert_eq!("0.5 rps".parse::<Quota>()?, "1/2s".parse()?);
 /// assert_eq!("6/1h burst 2".parse::<Quota>()?, Quota::per_hour(6).with_burst(2));
 /// assert_eq!(
 ///     Quota::per_hour(100).with_algorithm(Algorithm::SlidingLog).to_string(),
@@ -105,6 +86,24 @@ impl Quota {
         }
     }
 
+    /// One unit in each `period`, as other limiters state a rate.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::Quota;
+    ///
+    /// let quota = Quota::one_every(Duration::from_secs(2))?.with_burst(5);
+    /// assert_eq!(quota, "1/2s burst 5".parse()?);
+    /// # Ok::<(), tower_quota::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn one_every(period: Duration) -> Result<Self, Error> {
+        Self::new(1, period)
+    }
+
     pub(crate) const fn per(limit: u64, period: Micros) -> Self {
         let limit = if limit < MAX_LIMIT { limit } else { MAX_LIMIT };
         Self { limit, capacity: limit, period, algorithm: Algorithm::TokenBucket }
@@ -112,7 +111,8 @@ impl Quota {
 
     /// A token bucket of this rate that holds `burst` units, up to 100 years of refill.
     ///
-    /// Only a bucket has a burst, so this also selects [`Algorithm::TokenBucket`].
+    /// The burst is all that can be used at once, and not an extra: 1 is an even pace, and 0 refuses
+    /// every request. Only a bucket has a burst, so this also selects [`Algorithm::TokenBucket`].
     #[must_use]
     pub const fn with_burst(mut self, burst: u64) -> Self {
         self.algorithm = Algorithm::TokenBucket;

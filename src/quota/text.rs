@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
+use super::number::Number;
 use super::{Algorithm, Quota};
 use crate::clock::{DAY, HOUR, MILLISECOND, MINUTE, SECOND};
 use crate::error::{Error, quoted};
@@ -12,47 +13,8 @@ const MAX_PERIOD_DIGITS: usize = 17;
 const EXAMPLES: &str = "such as 100/minute, 5/15m, \"1/10m burst 5\" or \"100/hour sliding-log\"";
 /// The words that end the period, since each begins a burst or an algorithm.
 const OPTION_WORDS: [&str; 5] = ["burst", "token", "fixed", "aligned", "sliding"];
-
-impl Algorithm {
-    pub(crate) const ALL: [Self; 5] = [
-        Self::TokenBucket,
-        Self::FixedWindow,
-        Self::AlignedWindow,
-        Self::SlidingWindow,
-        Self::SlidingLog,
-    ];
-
-    /// Redis keys hold these names, so they never change.
-    pub(crate) const fn name(self) -> &'static str {
-        match self {
-            Self::TokenBucket => "token-bucket",
-            Self::FixedWindow => "fixed-window",
-            Self::AlignedWindow => "aligned-window",
-            Self::SlidingWindow => "sliding-window",
-            Self::SlidingLog => "sliding-log",
-        }
-    }
-}
-
-impl fmt::Display for Algorithm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Algorithm {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let joined = |name: &str| name.replace(|c| c == '-' || c == '_' || is_separator(c), "");
-        let wanted = joined(text);
-        let is_wanted = |algorithm: &Self| joined(algorithm.name()).eq_ignore_ascii_case(&wanted);
-        Self::ALL.into_iter().find(is_wanted).ok_or_else(|| {
-            let names = Self::ALL.map(Self::name).join(", ");
-            Error::invalid(format!("{} is not an algorithm: use one of {names}", quoted(text)))
-        })
-    }
-}
+/// People write `burst 0` for "no extra burst", so the burst that admits nothing has to say so.
+const REFUSES_ALL: &str = "0 (refuses all)";
 
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -71,6 +33,7 @@ impl fmt::Display for Quota {
         }
         match self.algorithm {
             Algorithm::TokenBucket if self.capacity == self.limit => Ok(()),
+            Algorithm::TokenBucket if self.capacity == 0 => write!(f, " burst {REFUSES_ALL}"),
             Algorithm::TokenBucket => write!(f, " burst {}", self.capacity),
             algorithm => write!(f, " {algorithm}"),
         }
@@ -96,34 +59,28 @@ fn parse(text: &str) -> Result<Quota, String> {
         return Err(format!("it is over {MAX_TEXT_BYTES} bytes; write one {EXAMPLES}"));
     }
     let text = text.to_lowercase();
-    let Some((limit, rest)) = text.split_once('/').or_else(|| text.split_once("per")) else {
+    let Some((limit, rest)) = split_rate(&text) else {
         return Err(format!("write a limit and a period, {EXAMPLES}"));
     };
-    let limit = limit.trim();
+    if split_rate(limit).or(split_rate(rest)).is_some() {
+        return Err("a quota has one limit and one period; use one rule for each".into());
+    }
+    let limit = limit.trim_matches(is_separator);
     let nouns = ["requests", "request", "reqs", "req", "r"];
-    let limit = nouns.iter().find_map(|noun| limit.strip_suffix(noun)).unwrap_or(limit);
-    let limit = number(limit, |plain| format!("{plain}/{}", rest.trim()))?;
+    let limit = nouns.iter().find_map(|noun| limit.strip_suffix(noun)).unwrap_or(limit).trim();
+    let Number { numerator: limit, denominator: periods } =
+        Number::parse(limit, |plain| format!("{plain}/{}", rest.trim()))?;
 
     let options_start = OPTION_WORDS.iter().filter_map(|word| rest.find(word)).min();
     let (period_text, options) = rest.split_at(options_start.unwrap_or(rest.len()));
-    let period = period(period_text.trim_matches(is_separator), limit)?;
+    let period = period(period_text.trim_matches(is_separator), limit)?.saturating_mul(periods);
     let quota = Quota::new(limit, period).map_err(|error| format!("{error}; try {limit}/1m"))?;
     with_options(quota, options)
 }
 
-/// `respell` puts a corrected number back in its context, for the message.
-fn number(text: &str, respell: impl Fn(&str) -> String) -> Result<u64, String> {
-    let text = text.trim_matches(is_separator);
-    let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit());
-    if is_digits(text) {
-        return Ok(text.parse().unwrap_or(u64::MAX));
-    }
-    let groups: Vec<_> = text.split(|c| is_separator(c) || "._'".contains(c)).collect();
-    if groups.iter().all(|group| is_digits(group)) && groups[1..].iter().all(|g| g.len() == 3) {
-        let plain = respell(&groups.concat());
-        return Err(format!("a separator in a number is ambiguous; write digits only: {plain}"));
-    }
-    Err(format!("{} is not a whole number; write a quota {EXAMPLES}", quoted(text)))
+/// The text before and after the word that divides a limit by a period. Of `rps`, that is `rp`.
+fn split_rate(text: &str) -> Option<(&str, &str)> {
+    ["/", "per", "every", "rp", "qp", "tp"].iter().find_map(|word| text.split_once(word))
 }
 
 fn period(text: &str, limit: u64) -> Result<Duration, String> {
@@ -156,7 +113,7 @@ fn with_options(quota: Quota, options: &str) -> Result<Quota, String> {
             let end = OPTION_WORDS.iter().filter_map(|word| after.find(word)).min();
             let (burst, after) = after.split_at(end.unwrap_or(after.len()));
             let burst = burst.trim_start().trim_start_matches(['=', ':']);
-            (format!("{before}{after}"), Some(number(burst, |plain| format!("burst {plain}"))?))
+            (format!("{before}{after}"), Some(parse_burst(burst, quota)?))
         }
     };
     let algorithm = match algorithm.trim_matches(is_separator) {
@@ -170,20 +127,23 @@ fn with_options(quota: Quota, options: &str) -> Result<Quota, String> {
     }
 }
 
+fn parse_burst(text: &str, quota: Quota) -> Result<u64, String> {
+    let text = text.trim_matches(is_separator);
+    if text == REFUSES_ALL {
+        return Ok(0);
+    }
+    match Number::parse(text, |plain| format!("burst {plain}"))? {
+        Number { numerator: 0, .. } if quota.limit > 0 => Err(format!(
+            "a burst is all that can be used at once, so 0 would refuse every request; write \
+             \"{quota} burst 1\" for an even pace, or 0/s to refuse all"
+        )),
+        Number { numerator, denominator: 1 } => Ok(numerator),
+        _ => Err(format!("the burst {} is not a whole number", quoted(text))),
+    }
+}
+
 fn is_separator(c: char) -> bool {
     c.is_whitespace() || c == ',' || c == ';'
 }
 
-#[cfg(feature = "serde")]
-impl serde::Serialize for Quota {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-#[cfg(feature = "serde")]
-impl<'de> serde::Deserialize<'de> for Quota {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
-    }
-}
+serde_as_text!(Quota);

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use tower_quota::{Algorithm, Quota};
+use tower_quota::{Algorithm, OnFailure, Quota};
 
 use crate::support::{ALGORITHMS, quota, seeds};
 
@@ -20,6 +20,15 @@ fn quotas_are_read_as_people_type_them() {
             Quota::per_second(10),
             &["10/s", "10r/s", "10 req/sec", "10 Requests Per Second", "10\u{a0}/\u{a0}s"],
         ),
+        (Quota::per_second(10), &["10 rps", "10RPS", "10 qps", "10.0/s", "10 rps token-bucket"]),
+        (Quota::per_minute(60), &["60rpm", "60 tpm"]),
+        (Quota::per_day(10_000), &["10_000/day", "10k/day", "10 K requests per day", "0.01M/d"]),
+        (per(1, 2_000), &["0.5/s", ".5/s", "0.50 rps", "1 every 2 seconds"]),
+        (per(1, 8_000), &["0.125/s"]),
+        (per(5, 120_000), &["2.5/min"]),
+        (Quota::per_second(1_500).with_burst(2_000), &["1.5k rps burst 2k", "1_500/s burst 2_000"]),
+        (Quota::per_second(0), &["0/s", "0.0/s", "0/s burst 0"]),
+        (Quota::per_second(50).with_burst(0), &["50/second burst 0 (refuses all)"]),
         (per(5, 900_000), &["5/15m", "5 per 15 minutes", "5/0.25h", "5/15m token-bucket"]),
         (per(1_000, 500), &["1000/500ms", "1000/500 milliseconds", "1000/0.5s"]),
         (per(1, 5_400_000), &["1/1h30m", "1/1h 30m"]),
@@ -42,7 +51,17 @@ fn a_bad_quota_is_refused_with_the_cause_and_a_form_that_works() {
         ("1,000/h", "1000/h"),
         ("1.000/h", "1000/h"),
         ("1/h burst 1 000", "burst 1000"),
-        ("1.5/s", "not a whole number"),
+        ("1.500k/h", "ambiguous"),
+        ("0,5/s", "0.5/s"),
+        ("0.0000000001/s", "9 decimals"),
+        ("0.001/day", "1ms to 366d"),
+        ("1/s burst 1.5", "not a whole number"),
+        ("50/s burst 0", "50/second burst 1"),
+        ("50/s burst 0", "0/s to refuse all"),
+        ("200 per day, 50 per hour", "one rule for each"),
+        ("200 per day; 50/h", "one rule for each"),
+        ("10 rps, 100 rpm", "one rule for each"),
+        ("10 rps, 100/m", "one rule for each"),
         ("-1/s", "not a whole number"),
         ("100", "100/minute"),
         ("", "100/minute"),
@@ -90,7 +109,7 @@ fn every_quota_survives_text_and_serde() {
 
 #[test]
 fn any_text_is_a_quota_or_an_error() {
-    let words = "0 1 60 99999999999999999999 . , / per s ms h d w ns month burst sliding log fixed window \u{130} \u{1f980}";
+    let words = "0 1 60 99999999999999999999 . , / per s ms h d w ns k _ rps month burst sliding log fixed window \u{130} \u{1f980}";
     let words: Vec<_> = words.split(' ').chain([" ", "/", "1/", "1/"]).collect();
     let mut accepted = 0;
     for seed in seeds(50_000) {
@@ -102,4 +121,28 @@ fn any_text_is_a_quota_or_an_error() {
         }
     }
     assert!(accepted > 100, "{accepted}");
+}
+
+#[test]
+fn algorithms_and_failure_policies_come_from_files() {
+    use serde_json::{from_value, json};
+
+    for algorithm in ALGORITHMS {
+        assert_eq!(json!(algorithm), json!(algorithm.to_string()));
+        assert_eq!(from_value::<Algorithm>(json!(algorithm)).unwrap(), algorithm);
+    }
+    for (text, policy) in [
+        ("local", OnFailure::local()),
+        (" Allow\n", OnFailure::allow()),
+        ("REJECT", OnFailure::reject()),
+        ("local, replicas=3", OnFailure::local().replicas(3)),
+        ("allow 2 replicas", OnFailure::allow().replicas(2)),
+    ] {
+        assert_eq!(from_value::<OnFailure>(json!(text)).unwrap(), policy);
+        assert_eq!(from_value::<OnFailure>(json!(policy)).unwrap(), policy);
+    }
+    for text in ["", "open", "local 3", "local replicas -1"] {
+        let message = text.parse::<OnFailure>().unwrap_err().to_string();
+        assert!(message.contains(&format!("{text:?}")) && message.contains("local replicas 3"));
+    }
 }
