@@ -1,6 +1,9 @@
-//! One budget for every replica, with a readiness check.
+//! One budget for every replica, with a readiness check and a graceful shutdown.
 //!
 //! Start `redis-server` or set `REDIS_URL`, and run `cargo run --example axum_redis`.
+
+#[path = "common/shutdown.rs"]
+mod shutdown;
 
 use std::net::SocketAddr;
 
@@ -23,11 +26,15 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .route("/", get("Hello\n"))
         .layer(layer)
         .route("/readyz", get(ready))
-        .with_state(limiter);
+        .with_state(limiter.clone())
+        .into_make_service_with_connect_info::<SocketAddr>();
 
     let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;
+    let stop = shutdown::requested()?;
     println!("listening on http://{}", listener.local_addr()?);
-    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
+    shutdown::drain(axum::serve(listener, app).with_graceful_shutdown(stop.clone()), stop).await?;
+    // The last responses may have left settlements on their way to Redis.
+    Ok(limiter.flush().await?)
 }
 
 async fn ready(State(limiter): State<Limiter>) -> StatusCode {

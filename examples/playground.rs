@@ -2,6 +2,9 @@
 //!
 //! `cargo run --example playground -- --help`
 
+#[path = "common/shutdown.rs"]
+mod shutdown;
+
 use std::{error::Error, net::SocketAddr, process::ExitCode, time::Duration};
 
 use axum::extract::{Path, Request};
@@ -46,6 +49,9 @@ struct Flags {
     /// Count in this Redis. It need not be up yet
     #[arg(long, value_name = "URL", group = "backend")]
     redis: Option<String>,
+    /// Count in the shards behind this one address, such as twemproxy's or Redis Enterprise's
+    #[arg(long, value_name = "URL", group = "backend")]
+    redis_sharded: Option<String>,
     /// Count in the Redis Cluster that has this node. Repeatable
     #[arg(long, value_name = "URL", group = "backend")]
     redis_cluster: Vec<String>,
@@ -119,7 +125,8 @@ async fn serve(flags: Flags) -> Fallible<()> {
         .with(Targets::new().with_target("tower_quota", level))
         .init();
 
-    let layer = RateLimitLayer::builder(limiter(&flags)?)
+    let limiter = limiter(&flags)?;
+    let layer = RateLimitLayer::builder(limiter.clone())
         .rules(rules(&flags)?)
         .skip(|request| request.uri.path() == "/healthz")
         .headers(match flags.headers {
@@ -131,7 +138,7 @@ async fn serve(flags: Flags) -> Fallible<()> {
         })
         .build()?;
     // Asking starts the connection, so the first request need not.
-    layer.limiter().health();
+    limiter.health();
 
     let (_reporter, health) = tonic_health::server::health_reporter();
     let mut app = Router::new()
@@ -148,16 +155,21 @@ async fn serve(flags: Flags) -> Fallible<()> {
     let listener =
         listener.map_err(|error| format!("cannot listen on {}: {error}", flags.listen))?;
     let address = listener.local_addr()?;
+    let stop = shutdown::requested()?;
     println!("listening on http://{address}, allowing {}", flags.quota.join(" and "));
     println!("try this a few times: curl -i http://{address}/");
-    Ok(axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), app).await?)
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let server = axum::serve(listener, app).with_graceful_shutdown(stop.clone());
+    shutdown::drain(server, stop).await?;
+    Ok(limiter.flush().await?)
 }
 
 fn limiter(flags: &Flags) -> Fallible<Limiter> {
     let max_keys = flags.max_keys as usize;
-    let redis = match (&flags.redis, &flags.sentinel_master) {
-        (Some(url), _) => RedisBackend::builder(url),
-        (_, Some(master)) => RedisBackend::sentinel(&flags.redis_sentinel, master),
+    let redis = match (&flags.redis, &flags.redis_sharded, &flags.sentinel_master) {
+        (Some(url), ..) => RedisBackend::builder(url),
+        (_, Some(url), _) => RedisBackend::builder(url).sharded(),
+        (.., Some(master)) => RedisBackend::sentinel(&flags.redis_sentinel, master),
         _ if !flags.redis_cluster.is_empty() => RedisBackend::cluster(&flags.redis_cluster),
         _ => return Ok(Limiter::new(MemoryBackend::new().max_keys(max_keys))),
     };

@@ -73,6 +73,8 @@ pub mod key;
 mod layer;
 mod limit;
 mod limiter;
+#[cfg(feature = "metrics")]
+mod metric;
 mod quota;
 mod response;
 #[cfg(feature = "test-util")]
@@ -80,7 +82,7 @@ pub mod test_util;
 
 pub use backend::{Backend, MemoryBackend};
 #[cfg(feature = "redis")]
-pub use backend::{RedisBackend, RedisBuilder};
+pub use backend::{RedisBackend, RedisBuilder, RedisCredentials};
 pub use clock::{Clock, ManualClock};
 pub use decision::{Decision, Denial, Outcome};
 pub use error::Error;

@@ -13,16 +13,18 @@ struct Certificates(TempDir);
 
 impl Certificates {
     fn new() -> Self {
+        Self::naming("127.0.0.1")
+    }
+
+    fn naming(host: &str) -> Self {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority.distinguished_name.push(DnType::CommonName, "test authority");
         let authority =
             CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
-        let leaf = CertificateParams::new(["127.0.0.1".into()])
-            .unwrap()
-            .signed_by(&key, &authority)
-            .unwrap();
+        let leaf =
+            CertificateParams::new([host.into()]).unwrap().signed_by(&key, &authority).unwrap();
 
         let certificates = Self(TempDir::new().unwrap());
         for (name, pem) in
@@ -99,4 +101,29 @@ async fn own_roots_and_a_client_certificate_serve_every_deployment() {
         let decision = patient(secured(redis)).await.check(&limit("9/day"), 1).await;
         assert_eq!((decision.remaining(), decision.is_fallback()), (Some(remaining), false));
     }
+}
+
+#[cfg(feature = "tokio-rustls-comp")]
+#[tokio::test]
+async fn nodes_that_announce_an_address_are_checked_against_the_name_that_is_given() {
+    use support::{Cluster, limit, patient};
+    use tower_quota::RedisBackend;
+
+    let certificates = Certificates::naming("localhost");
+    let config = "tls-cluster yes\ncluster-announce-ip 127.0.0.1\ntls-auth-clients no";
+    let (node, port, _) = certificates.serve(&format!("{}{config}", Cluster::CONFIG));
+    Cluster::of_one(&node);
+    let cluster = || {
+        RedisBackend::cluster([format!("rediss://localhost:{}", port.number)])
+            .tls_roots(std::fs::read(certificates.path("ca")).unwrap())
+    };
+
+    for redis in [cluster(), cluster().tls_server_name("other.invalid")] {
+        let error = redis.connect().await.unwrap_err().to_string();
+        assert!(error.contains("certificate") && error.contains("tls_server_name"), "{error}");
+    }
+    let limiter = patient(cluster().tls_server_name("localhost")).await;
+    let decision = limiter.check(&limit("9/day"), 1).await;
+    assert_eq!((decision.remaining(), decision.is_fallback()), (Some(8), false));
+    assert!(node.backend().tls_server_name("localhost").connect_lazy().unwrap_err().is_invalid());
 }

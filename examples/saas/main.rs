@@ -13,6 +13,8 @@
 mod accounts;
 mod limits;
 mod routes;
+#[path = "../common/shutdown.rs"]
+mod shutdown;
 
 use std::{env, net::SocketAddr};
 
@@ -32,7 +34,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             .on_decision(limits::report_shadow_denials)
             .build();
     let layer = limits::layer(limiter.clone())?;
-    let state = routes::App { limiter, logins_by_account: limits::logins_by_account()? };
+    let state =
+        routes::App { limiter: limiter.clone(), logins_by_account: limits::logins_by_account()? };
 
     // Authentication comes first, so that the rules can see the account.
     let http = axum::Router::new()
@@ -53,10 +56,15 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .add_service(grpc_api);
     let grpc_listener = TcpListener::bind(setting("GRPC_ADDR", "127.0.0.1:50051")).await?;
 
+    let stop = shutdown::requested()?;
     println!("listening on http://{}", http_listener.local_addr()?);
     println!("gRPC on http://{}", grpc_listener.local_addr()?);
-    tokio::select! {
-        result = axum::serve(http_listener, http) => Ok(result?),
-        result = grpc.serve_with_incoming(TcpIncoming::from(grpc_listener)) => Ok(result?),
-    }
+    let http = axum::serve(http_listener, http).with_graceful_shutdown(stop.clone());
+    let grpc = grpc.serve_with_incoming_shutdown(TcpIncoming::from(grpc_listener), stop.clone());
+    let (http, grpc) =
+        tokio::join!(shutdown::drain(http, stop.clone()), shutdown::drain(grpc, stop));
+    // A completion settles its tokens as its stream ends, and nothing else waits for that.
+    limiter.flush().await?;
+    http?;
+    Ok(grpc?)
 }

@@ -1,17 +1,18 @@
 //! A backend that fails on demand.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
-use tokio::{sync::oneshot, time::Instant};
+use futures_util::FutureExt;
 
-use super::{Backend, Built, Counters, Failure, IntoCounters, MemoryBackend, MemoryCounters};
-use super::{PendingAnswer, RemoteStore};
+use super::remote::{
+    Answers, Failure, Pending, Records, RemoteCounters, Settling, Transport, answer,
+};
+use super::{Backend, Built, Counters, IntoCounters, MemoryBackend, MemoryCounters};
 use crate::clock::Clock;
 use crate::counter::{Check, Statuses};
 use crate::error::Error;
-use crate::identity::Key;
 
 /// Stands in for Redis in a test, and fails when told to. Clones share the counters and the switch.
 ///
@@ -37,14 +38,21 @@ pub struct FaultyBackend(Arc<Switched>);
 
 #[derive(Debug)]
 struct Switched {
-    store: MemoryCounters,
+    memory: MemoryCounters,
+    /// No panic can leave them half-changed.
+    records: AssertUnwindSafe<Records>,
     is_failing: AtomicBool,
 }
 
 impl FaultyBackend {
     /// A working backend that counts in `memory`.
     pub fn new(memory: MemoryBackend) -> Self {
-        Self(Arc::new(Switched { store: memory.build(), is_failing: AtomicBool::new(false) }))
+        let records = AssertUnwindSafe(Records::new("the faulty backend".into()));
+        Self(Arc::new(Switched {
+            memory: memory.build(),
+            records,
+            is_failing: AtomicBool::new(false),
+        }))
     }
 
     /// Fails every operation from now on.
@@ -62,36 +70,44 @@ impl Backend for FaultyBackend {}
 
 impl IntoCounters for FaultyBackend {
     fn into_counters(self) -> Built {
-        Built(Counters::Remote(self.0))
+        Built(Counters::Remote(RemoteCounters::new(self.0)))
     }
 }
 
-impl RemoteStore for Switched {
-    fn submit(&self, checks: &[Check<'_>], _: bool, _: Instant) -> Result<PendingAnswer, Failure> {
+impl Switched {
+    fn answer(&self, checks: &[Check<'_>]) -> Answers {
         if let Some(error) = self.outage() {
-            return Err(Failure::Down(error));
+            return Failure::Down(error).for_each_of(checks.len());
         }
         let mut statuses = Statuses::new();
-        self.store.run(checks, &mut statuses);
-        let (sender, answer) = oneshot::channel();
-        let _receiver_is_here = sender.send(Ok(statuses[..].into()));
-        Ok(answer)
+        self.memory.run(checks, &mut statuses);
+        statuses.into_iter().map(Ok).collect()
+    }
+}
+
+impl Transport for Switched {
+    fn decide(&self, checks: &[Check<'_>]) -> Pending {
+        answer::ready(self.answer(checks))
     }
 
-    fn blame_silence(&self, _: &Key) -> Failure {
-        Failure::Overloaded
+    fn settle(&self, check: Check<'_>) -> Settling {
+        let answers = self.answer(&[check]);
+        if let Err(failure) = &answers[0] {
+            self.records.monitor.settlements_lost(1, failure.clone().into());
+        }
+        answer::ready(answers).shared()
     }
 
-    fn patience(&self) -> Duration {
-        Duration::ZERO
-    }
-
-    fn is_atomic_across_keys(&self) -> bool {
-        true
+    fn useful_concurrency(&self) -> usize {
+        1
     }
 
     fn clock(&self) -> &Clock {
-        self.store.clock()
+        self.memory.clock()
+    }
+
+    fn records(&self) -> &Records {
+        &self.records
     }
 
     fn outage(&self) -> Option<Error> {

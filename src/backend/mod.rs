@@ -5,20 +5,19 @@ mod faulty;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
-#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote store is built"))]
-mod remote;
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote backend is built"))]
+pub(crate) mod remote;
 
 #[cfg(feature = "test-util")]
 pub use faulty::FaultyBackend;
 pub use memory::MemoryBackend;
 pub(crate) use memory::{DEFAULT_MAX_KEYS, MemoryCounters};
-pub(crate) use remote::{Answer, Failure, PendingAnswer, RemoteStore};
 pub(crate) use sealed::{Built, Counters, IntoCounters};
 
 #[cfg(all(feature = "redis", fuzzing))]
 pub(crate) use self::redis::exercise_reply;
 #[cfg(feature = "redis")]
-pub use self::redis::{RedisBackend, RedisBuilder};
+pub use self::redis::{RedisBackend, RedisBuilder, RedisCredentials};
 
 /// Where a [`Limiter`](crate::Limiter) keeps its counters: a [`MemoryBackend`] or, with the `redis`
 /// feature, a `RedisBackend`.
@@ -28,9 +27,8 @@ pub trait Backend: IntoCounters {}
 
 #[allow(unreachable_pub, reason = "a supertrait of a public trait must be public")]
 mod sealed {
-    use std::sync::Arc;
-
-    use super::{MemoryCounters, RemoteStore};
+    use super::MemoryCounters;
+    use super::remote::RemoteCounters;
 
     pub trait IntoCounters {
         fn into_counters(self) -> Built;
@@ -43,7 +41,7 @@ mod sealed {
     #[derive(Debug)]
     pub(crate) enum Counters {
         Memory(MemoryCounters),
-        #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote store is built"))]
-        Remote(Arc<dyn RemoteStore>),
+        #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote backend is built"))]
+        Remote(RemoteCounters),
     }
 }

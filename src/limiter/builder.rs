@@ -46,7 +46,8 @@ impl LimiterBuilder {
     /// 1 second by default. Zero turns the cache off.
     ///
     /// A flood then costs Redis about as much as the requests that are admitted. In exchange, a
-    /// refund or a reset on another replica may go unseen for this long.
+    /// refund or a reset on another replica may go unseen for this long. Whatever this is, a key
+    /// that Redis last denied stays denied in the local fallback until its wait ends.
     pub fn denial_cache(mut self, at_most: Duration) -> Self {
         self.denial_cache = at_most;
         self
@@ -83,10 +84,10 @@ impl LimiterBuilder {
     pub fn build(self) -> Limiter {
         let (memory, remote) = match self.counters {
             Counters::Memory(memory) => (memory, None),
-            Counters::Remote(store) => {
+            Counters::Remote(remote) => {
                 let fallback = MemoryBackend::new().max_keys(self.fallback_max_keys);
-                let fallback = fallback.clock(store.clock().clone()).build();
-                (fallback, Some(Remote::new(store, self.on_failure, self.denial_cache)))
+                let fallback = fallback.clock(remote.clock().clone()).build();
+                (fallback, Some(Remote::new(remote, self.on_failure, self.denial_cache)))
             }
         };
         Limiter(Arc::new(Shared { memory, remote, observer: self.observer }))

@@ -1,19 +1,29 @@
 //! How a limiter is doing.
 
 use crate::backend::MemoryCounters;
+use crate::backend::remote::RemoteCounters;
 use crate::error::Error;
 
 /// A snapshot from [`Limiter::health`](crate::Limiter::health).
 #[derive(Clone, Debug)]
 pub struct Health {
     outage: Option<Error>,
+    is_overloaded: bool,
+    lost_settlements: u64,
     keys_in_memory: usize,
     evictions: u64,
 }
 
 impl Health {
-    pub(super) fn new(outage: Option<Error>, memory: &MemoryCounters) -> Self {
-        Self { outage, keys_in_memory: memory.len(), evictions: memory.evictions() }
+    pub(super) fn new(remote: Option<&RemoteCounters>, memory: &MemoryCounters) -> Self {
+        let monitor = remote.map(RemoteCounters::monitor);
+        Self {
+            outage: remote.and_then(RemoteCounters::outage),
+            is_overloaded: monitor.is_some_and(|monitor| monitor.is_overloaded()),
+            lost_settlements: monitor.map_or(0, |monitor| monitor.lost_settlements()),
+            keys_in_memory: memory.len(),
+            evictions: memory.evictions(),
+        }
     }
 
     /// Whether Redis, or one of its shards, is out of use, so that the failure policy decides.
@@ -24,6 +34,17 @@ impl Health {
     /// The backend's last error, while degraded.
     pub fn last_error(&self) -> Option<&Error> {
         self.outage.as_ref()
+    }
+
+    /// Whether, within the last second, Redis was well but had no time for some requests. Those were
+    /// limited locally or rejected, and it decided the rest.
+    pub fn is_overloaded(&self) -> bool {
+        self.is_overloaded
+    }
+
+    /// How many settlements the backend has never confirmed, because it failed or their queue was full.
+    pub fn lost_settlements(&self) -> u64 {
+        self.lost_settlements
     }
 
     /// The counters in the memory backend or, with Redis, in the local fallback.

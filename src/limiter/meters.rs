@@ -1,16 +1,21 @@
 //! Reports to the `metrics` crate. No label ever holds a key.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, Once};
 use std::time::Instant;
 
-use metrics::{Counter, Histogram, counter, histogram};
+use metrics::{Key, Label, Level, Metadata, histogram};
 use quick_cache::sync::Cache;
 
+use crate::backend::remote::Answers;
 use crate::counter::{self, Check, Origin, Status};
 use crate::identity::Name;
+use crate::metric;
 
-/// Finding a metric by its labels allocates, so the handles of this many are kept.
-const KEPT_HANDLES: usize = 4_096;
+/// Naming a series by its labels allocates, so the names of this many are kept. Its handle is not:
+/// an exporter deletes a series that is idle, and an old handle then records to nothing.
+const KEPT_SERIES: usize = 4_096;
+static METADATA: Metadata<'static> =
+    Metadata::new("tower_quota", Level::INFO, Some(module_path!()));
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Event {
@@ -19,13 +24,13 @@ enum Event {
 }
 
 pub(super) struct Meters {
-    counters: Cache<(Name, Event), Counter>,
-    backend_seconds: OnceLock<Histogram>,
+    series: Cache<(Name, Event), Arc<Key>>,
+    described: Once,
 }
 
 impl Default for Meters {
     fn default() -> Self {
-        Self { counters: Cache::new(KEPT_HANDLES), backend_seconds: OnceLock::new() }
+        Self { series: Cache::new(KEPT_SERIES), described: Once::new() }
     }
 }
 
@@ -48,31 +53,32 @@ impl Meters {
     }
 
     fn increment(&self, name: &Name, event: Event) {
-        let key = (name.clone(), event);
-        let counter = self.counters.get(&key).unwrap_or_else(|| {
-            let limit = name.as_str().to_owned();
-            let counter = match event {
+        let wanted = (name.clone(), event);
+        let series = self.series.get(&wanted).unwrap_or_else(|| {
+            // Not as the limiter is built, since the recorder may be installed later.
+            self.described.call_once(metric::describe_all);
+            let limit = Label::new("limit", name.as_str().to_owned());
+            let series = Arc::new(match event {
                 Event::Decision(outcome) => {
-                    counter!("tower_quota_decisions_total", "limit" => limit, "outcome" => outcome)
+                    Key::from_parts(metric::DECISIONS, vec![limit, Label::new("outcome", outcome)])
                 }
-                Event::Fallback => counter!("tower_quota_fallbacks_total", "limit" => limit),
-            };
-            self.counters.insert(key, counter.clone());
-            counter
+                Event::Fallback => Key::from_parts(metric::FALLBACKS, vec![limit]),
+            });
+            self.series.insert(wanted, series.clone());
+            series
         });
-        counter.increment(1);
+        metrics::with_recorder(|recorder| {
+            recorder.register_counter(&series, &METADATA).increment(1)
+        });
     }
+}
 
-    /// Failures are left out: behind an open breaker they take no time, and would hide the trend.
-    pub(super) async fn time<T, E>(
-        &self,
-        call: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, E> {
-        let started = Instant::now();
-        let answer = call.await?;
-        let seconds =
-            self.backend_seconds.get_or_init(|| histogram!("tower_quota_backend_seconds"));
-        seconds.record(started.elapsed());
-        Ok(answer)
+/// Failures are left out: behind an open breaker they take no time, and would hide the trend.
+pub(super) async fn time(call: impl Future<Output = Answers>) -> Answers {
+    let started = Instant::now();
+    let answers = call.await;
+    if answers.iter().all(Result::is_ok) {
+        histogram!(metric::BACKEND_SECONDS).record(started.elapsed());
     }
+    answers
 }

@@ -2,7 +2,6 @@
 
 mod admission;
 mod builder;
-mod denial_cache;
 mod fallback;
 mod health;
 #[cfg(feature = "metrics")]
@@ -30,9 +29,6 @@ use crate::decision::{Decision, Denial, Outcome};
 use crate::error::Error;
 use crate::identity::Key;
 use crate::limit::{Charge, Limit, MAX_LIMITS};
-
-/// Enough to fill Redis's batches, and few enough to leave its queue to other callers.
-const CONCURRENT_CHECKS: usize = 256;
 
 /// Decides whether requests may go ahead. It needs no HTTP, and clones share everything.
 ///
@@ -74,6 +70,9 @@ impl Limiter {
     }
 
     /// Charges one unit to `key`, if it fits.
+    ///
+    /// If it is cancelled, the charge is withdrawn unless it has been sent to the backend, and stands
+    /// if it has.
     pub async fn check(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
         let key = key.into();
         let checks = [Check::new(limit, &key, 1, Op::admit(1, false))];
@@ -84,7 +83,8 @@ impl Limiter {
 
     /// Makes all of the charges, or none.
     ///
-    /// A call of more than 64 charges is denied as one that can never be admitted.
+    /// A call of more than 64 charges is denied as one that can never be admitted. Cancelling it is
+    /// as for [`check`](Self::check), and never leaves some of the charges made.
     pub async fn check_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
         let charges = collect(charges);
         let checks = Check::of_charges(&charges);
@@ -94,10 +94,13 @@ impl Limiter {
 
     /// Decides any number of charges, each on its own, and answers in their order. On Redis they
     /// share round trips.
+    ///
+    /// If it is cancelled, the charges that have been sent to the backend stand, and the rest are not made.
     pub async fn check_each(&self, charges: impl IntoIterator<Item = Charge>) -> Vec<Decision> {
         let charges: Vec<_> = charges.into_iter().collect();
         let checks = stream::iter(charges).map(|charge| self.check_all([charge]));
-        checks.buffered(CONCURRENT_CHECKS).collect().await
+        let at_once = self.0.remote.as_ref().map_or(1, |it| it.counters.useful_concurrency());
+        checks.buffered(at_once).collect().await
     }
 
     /// [`check`](Self::check) for code that is not async.
@@ -135,6 +138,8 @@ impl Limiter {
 
     /// [`check_all`](Self::check_all), with a [`Receipt`] for each charge to settle it later.
     ///
+    /// If it is cancelled, whatever it turns out to have charged is given back.
+    ///
     /// # Errors
     ///
     /// If the request is denied.
@@ -154,12 +159,14 @@ impl Limiter {
         Ok(admission)
     }
 
-    /// What [`check`](Self::check) would decide, without charging or starting a lockout.
+    /// What [`check`](Self::check) would decide, without charging or starting a lockout. Cancelling it
+    /// has no effect.
     pub async fn peek(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
         self.peek_all([Charge::new(limit, key)]).await
     }
 
     /// What [`check_all`](Self::check_all) would decide, without charging or starting a lockout.
+    /// Cancelling it has no effect.
     pub async fn peek_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
         let charges = collect(charges);
         self.peek_checks(&Check::of_charges(&charges)).await
@@ -172,6 +179,8 @@ impl Limiter {
 
     /// Charges `cost` for work that is already done, even past the limit. A bucket carries the debt
     /// until it is repaid, and a window forgets it with the window.
+    ///
+    /// Once it has been polled, the charge lands even if it is cancelled.
     pub async fn charge(&self, limit: &Limit, key: impl Into<Key>, cost: u64) -> Outcome {
         let key = key.into();
         let statuses = self.ask(&[Check::new(limit, &key, cost, Op::charge(cost))]).await;
@@ -179,6 +188,8 @@ impl Limiter {
     }
 
     /// Forgets a key's use of a limit, and its lockout. Earlier receipts then refund nothing.
+    ///
+    /// If it is cancelled, the backend's counter may or may not be reset.
     ///
     /// # Errors
     ///
@@ -188,14 +199,47 @@ impl Limiter {
         let check = Check::new(limit, &key, 0, Op::Reset);
         self.0.memory.run_one(&check);
         match &self.0.remote {
-            Some(remote) => remote.write(&check).await,
+            Some(remote) => remote.write(check).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Waits until the backend has dealt with the settlements made so far, by this limiter or another
+    /// on the same backend. Call it before the process exits, or those still queued are lost.
+    ///
+    /// That covers dropped [`Settlement`]s and [`Receipt`]s, and what cancelled calls have left to do.
+    /// If the backend is silent it gives up within about five seconds. Cancelling it stops only the
+    /// waiting.
+    ///
+    /// # Errors
+    ///
+    /// If a settlement is lost meanwhile. [`Health::lost_settlements`] counts earlier losses too.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let tokens = Limit::new("tokens", Quota::per_day(1_000))?;
+    ///
+    /// let admission = limiter.reserve([Charge::new(&tokens, "ada").cost(100)]).await?;
+    /// drop(admission.take_receipt("tokens").unwrap().settle(900));
+    /// limiter.flush().await?;
+    /// assert_eq!(limiter.peek(&tokens, "ada").await.remaining(), Some(100));
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn flush(&self) -> Result<(), Error> {
+        match &self.0.remote {
+            Some(remote) => remote.counters.flush().await,
             None => Ok(()),
         }
     }
 
     /// Whether decisions are on the backend, for a readiness check. It does not wait.
     pub fn health(&self) -> Health {
-        Health::new(self.0.remote.as_ref().and_then(Remote::outage), &self.0.memory)
+        Health::new(self.0.remote.as_ref().map(|remote| &remote.counters), &self.0.memory)
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use std::fmt;
 
 use tracing::Level;
 
+use crate::backend::remote::Answers;
 use crate::counter::{Check, Status};
 use crate::decision::{Decision, Outcome};
 
@@ -54,12 +55,9 @@ impl Observer {
         self.hooks.iter().for_each(|hook| hook(decision));
     }
 
-    pub(super) async fn time_backend<T, E>(
-        &self,
-        call: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, E> {
+    pub(super) async fn time_backend(&self, call: impl Future<Output = Answers>) -> Answers {
         #[cfg(feature = "metrics")]
-        let call = self.meters.time(call);
+        let call = super::meters::time(call);
         call.await
     }
 }

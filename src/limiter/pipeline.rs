@@ -1,13 +1,12 @@
 //! The one way that checks take: local knowledge, the backend, the fallback, the observers.
 
 use super::Limiter;
-use super::denial_cache::Miss;
 use crate::counter::{Check, Status, Statuses};
 use crate::decision::Decision;
 use crate::limit::MAX_LIMITS;
 
 /// Checks that only a remote backend can answer.
-pub(crate) struct Pending(Miss);
+pub(crate) struct Pending(());
 
 impl Limiter {
     /// Judges the checks together, applies them, and returns a status for each.
@@ -27,15 +26,15 @@ impl Limiter {
         match &self.0.remote {
             _ if !(1..=MAX_LIMITS).contains(&checks.len()) => self.refuse_all(checks, statuses),
             None => self.0.memory.run(checks, statuses),
-            Some(remote) => return remote.recall(checks, statuses).err().map(Pending),
+            Some(remote) => return (!remote.recall(checks, statuses)).then_some(Pending(())),
         }
         None
     }
 
     /// Asks the remote backend, and the failure policy for whatever that does not answer.
-    pub(crate) async fn finish(&self, checks: &[Check<'_>], pending: Pending) -> Statuses {
+    pub(crate) async fn finish(&self, checks: &[Check<'_>], _: Pending) -> Statuses {
         let remote = self.0.remote.as_ref().expect("only a remote backend leaves checks pending");
-        remote.decide(checks, pending.0, self).await
+        remote.decide(checks, &self.0.memory, &self.0.observer).await
     }
 
     /// Tells the metrics, the log and the hooks of a decision.

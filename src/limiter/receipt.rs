@@ -62,7 +62,7 @@ impl Receipt {
     /// past the limit.
     ///
     /// The work starts at once. Await the [`Settlement`] to know that it is done, or drop it, as in a
-    /// body's `poll_frame` or in a destructor.
+    /// body's `poll_frame` or in a destructor. [`Limiter::flush`] waits for those that were dropped.
     pub fn settle(mut self, cost: u64) -> Settlement {
         self.settle_once(cost)
     }
@@ -78,8 +78,7 @@ impl Receipt {
         let check = Check { op, wants_receipt: false, ..self.check.as_check() };
         match (self.origin, &self.limiter.0.remote) {
             (Origin::Backend, Some(remote)) => {
-                let written = remote.write(&check);
-                return Settlement(Some(Box::pin(written)));
+                return Settlement(Some(Box::pin(remote.settle(check))));
             }
             (Origin::Uncounted, _) => {}
             _ => _ = self.limiter.0.memory.run_one(&check),
@@ -102,7 +101,8 @@ type Written = Pin<Box<dyn Future<Output = Result<(), Error>> + Send + Sync>>;
 
 /// Resolves when the backend has applied a [`Receipt::settle`]. Dropping it cancels nothing.
 ///
-/// It fails if the backend does. The settlement is then not tried again, and may be lost.
+/// It has no deadline while it waits its turn. It fails if the backend does, or leaves it unanswered
+/// for a deadline. The settlement is then not tried again, and may be lost.
 pub struct Settlement(Option<Written>);
 
 impl Future for Settlement {

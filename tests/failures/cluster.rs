@@ -1,8 +1,7 @@
 use tower_quota::{Charge, Limiter, RedisBackend};
 
 use crate::drill::{DEADLINE, Drill};
-use crate::relay::Relay;
-use crate::support::{Cluster, Port, Server, documented_acl, limit, named, patient};
+use crate::support::{Cluster, Port, Relay, Server, documented_acl, limit, named, patient};
 
 fn key_on(cluster: &Cluster, node: usize) -> u32 {
     cluster.keys_on(node).next().unwrap()
@@ -52,7 +51,7 @@ async fn counts_stay_exact_while_a_slot_moves() {
 #[tokio::test(flavor = "multi_thread")]
 async fn several_limits_and_refunds_stay_exact_while_a_slot_moves() {
     let cluster = Cluster::start();
-    let acl = format!("{} +ping +asking +cluster|slots", documented_acl());
+    let acl = format!("{} +asking +cluster|slots", documented_acl());
     cluster.nodes.iter().for_each(|node| node.run(&acl));
     let limiter = patient(cluster.backend().username("limiter").password("secret")).await;
     let key = key_on(&cluster, 0);
@@ -138,7 +137,7 @@ async fn a_refund_whose_reply_is_lost_is_not_repeated() {
         port.number
     ));
     Cluster::of_one(&node);
-    let relay = Relay::start(port, node.port.number).await;
+    let relay = Relay::start(port, node.port.number);
     let (limiter, limit) =
         (patient(RedisBackend::cluster([relay.port.url()])).await, limit("100/day fixed-window"));
 

@@ -1,11 +1,17 @@
-//! Real Redis servers are broken while traffic runs through a limiter.
+//! Real Redis servers are broken, slowed and moved while traffic runs through a limiter.
 
 #[path = "../support/mod.rs"]
 mod support;
 
 mod cluster;
+mod credentials;
+mod distance;
 mod drill;
+mod load;
 mod overload;
-mod relay;
+mod runtimes;
 mod sentinel;
 mod server;
+mod settlements;
+mod sharded;
+mod topology;

@@ -1,8 +1,66 @@
-use futures_util::future::join_all;
-use tower_quota::{Limiter, OnFailure};
+//! A Redis that is well, and has too much to do.
+
+use std::time::Duration;
+
+use futures_util::{FutureExt, future::join_all};
+use tower_quota::{Charge, Limiter, OnFailure};
 
 use crate::drill::DEADLINE;
-use crate::support::{PATIENCE, Server, limit, until};
+use crate::load::{Distant, fallbacks, offer};
+use crate::support::{Logs, PATIENCE, Server, limit, named, seconds, until};
+
+/// A check on a key of its own is about 110 bytes, so this is some 450 of them a second.
+const SLOW_REDIS_BYTES_PER_SECOND: u64 = 50_000;
+
+async fn slow_redis() -> (Distant, Limiter) {
+    let redis = Distant::at(Duration::ZERO);
+    let limiter = redis.slow_limiter().await;
+    redis.relay.set_bytes_per_second(SLOW_REDIS_BYTES_PER_SECOND);
+    (redis, limiter)
+}
+
+#[tokio::test]
+async fn under_twice_its_capacity_redis_goes_on_deciding_and_is_charged_for_nothing_else() {
+    let (logs, (redis, limiter), limit) = (Logs::capture(), slow_redis().await, limit("9/h"));
+    let started = std::time::Instant::now();
+    let first = limiter.check_each((0..200).map(|key| Charge::new(&limit, -1 - key))).await;
+    let best = (200.0 / started.elapsed().as_secs_f64()) as u32;
+    assert_eq!(fallbacks(&first), 0);
+    assert!(!limiter.health().is_overloaded());
+
+    let decisions =
+        offer(&limiter, 2 * best, seconds(5.0), |key| vec![Charge::new(&limit, key)]).await;
+    let last_three_seconds = &decisions[4 * best as usize..];
+    let decided = last_three_seconds.len() - fallbacks(last_three_seconds);
+    assert!(decided as u32 >= 3 * best * 8 / 10, "{decided} in 3 s, at best {best} a second");
+    let decided_in_all = first.len() + decisions.len() - fallbacks(&decisions);
+    let charged = redis.server.keys().len();
+    assert!(charged <= decided_in_all * 21 / 20, "{charged} charged for {decided_in_all}");
+
+    let health = limiter.health();
+    assert!(health.is_overloaded() && !health.is_degraded(), "{health:?}");
+    let lines =
+        ["overloaded", "out of use"].map(|it| logs.backend_lines_with(&redis.relay.port, it));
+    assert_eq!(lines, [1, 0]);
+    until("the overload ends", async || !limiter.health().is_overloaded()).await;
+}
+
+#[tokio::test]
+async fn other_clients_are_back_on_redis_when_a_burst_ends_though_a_flood_goes_on() {
+    let ((_redis, limiter), limit) = (slow_redis().await, limit("1/h"));
+    let others = named("others", "1000/h");
+    assert!(limiter.check(&limit, "flood").await.is_admitted());
+    let flood = offer(&limiter, 2_000, seconds(4.5), |_| vec![Charge::new(&limit, "flood")]);
+    let burst_then_others = async {
+        let burst =
+            offer(&limiter, 1_500, seconds(1.5), |key| vec![Charge::new(&limit, key)]).await;
+        assert!(fallbacks(&burst) > 0, "the burst is an overload");
+        offer(&limiter, 50, seconds(1.5), |key| vec![Charge::new(&others, key)]).await
+    };
+    let (flood, others) = tokio::join!(flood, burst_then_others);
+    assert_eq!(fallbacks(&others), 0);
+    assert!(!flood.iter().any(|decision| decision.is_admitted()));
+}
 
 #[tokio::test]
 async fn a_full_queue_is_limited_or_rejected_never_allowed_and_opens_no_breaker() {
@@ -10,11 +68,16 @@ async fn a_full_queue_is_limited_or_rejected_never_allowed_and_opens_no_breaker(
         [(OnFailure::allow(), 10), (OnFailure::local(), 10), (OnFailure::reject(), 5)]
     {
         let (server, limit) = (Server::start(), limit("5/day"));
-        let backend = server.backend().queue_length(8).deadline(PATIENCE).connect().await.unwrap();
+        // The queue does not drain until the first connection is proved.
+        server.signal("STOP");
+        let backend = server.backend().queue_length(8).deadline(PATIENCE).connect_lazy().unwrap();
         let limiter = Limiter::builder(backend).on_failure(policy).build();
+        let checks = (0..30).map(|_| limiter.check(&limit, "flood").shared());
+        let checks: Vec<_> = checks.inspect(|check| drop(check.clone().now_or_never())).collect();
+        server.signal("CONT");
 
-        let decisions = join_all((0..30).map(|_| limiter.check(&limit, "flood"))).await;
-        assert_eq!(decisions.iter().filter(|it| it.is_fallback()).count(), 30 - 8);
+        let decisions = join_all(checks).await;
+        assert_eq!(fallbacks(&decisions), 30 - 8);
         assert_eq!(decisions.iter().filter(|it| it.is_admitted()).count(), admitted, "{policy:?}");
         assert!(!limiter.health().is_degraded());
         assert!(!limiter.check(&limit, "other").await.is_fallback());
@@ -27,11 +90,11 @@ async fn requests_that_timed_out_in_the_queue_are_never_sent() {
     let backend = server.backend().deadline(DEADLINE).connect().await.unwrap();
     let limiter = Limiter::builder(backend).on_failure(OnFailure::allow()).build();
     server.signal("STOP");
-    let decisions = join_all((0..3_000).map(|_| limiter.check(&limit, 1))).await;
+    let decisions = join_all((0..8_000).map(|_| limiter.check(&limit, 1))).await;
     assert!(decisions.iter().all(|it| it.is_fallback() && it.is_admitted()));
     server.signal("CONT");
 
     until("Redis answers", async || !limiter.peek(&limit, 1).await.is_fallback()).await;
     let used = limiter.peek(&limit, 1).await.outcomes()[0].used();
-    assert!(used <= 2 * 128, "{used} is more than the two calls in flight");
+    assert!(used <= 4_000, "{used} is more than two connections had in flight");
 }

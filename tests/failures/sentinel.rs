@@ -1,5 +1,6 @@
-use tower_quota::{RedisBackend, RedisBuilder};
+use tower_quota::{Limiter, RedisBackend, RedisBuilder};
 
+use crate::credentials::assert_rotation_is_followed;
 use crate::drill::Drill;
 use crate::support::{Example, Port, Server, block_until, documented_acl, named, patient};
 
@@ -82,4 +83,26 @@ async fn the_playground_finds_the_primary_and_an_unknown_name_fails_at_start_up(
 
     let error = RedisBackend::sentinel([url], "other").connect().await.unwrap_err();
     assert!(error.to_string().contains(r#""other""#), "{error}");
+}
+
+#[tokio::test]
+async fn a_frozen_first_sentinel_delays_no_request() {
+    let deployment = Deployment::start();
+    let monitor = format!("sentinel monitor main 127.0.0.1 {} 2", deployment.primary.port.number);
+    let first = Server::with(&monitor);
+    let backend = || RedisBackend::sentinel([first.url(), deployment.sentinel.url()], "main");
+    let (limiter, limit) = (Limiter::new(backend().connect().await.unwrap()), named("q", "99/h"));
+    first.signal("STOP");
+    deployment.primary.run("CLIENT KILL TYPE normal");
+    for remaining in (49..99).rev() {
+        let decision = limiter.check(&limit, 1).await;
+        assert_eq!((decision.remaining(), decision.is_fallback()), (Some(remaining), false));
+    }
+    backend().connect().await.unwrap();
+}
+
+#[tokio::test]
+async fn the_credentials_hook_serves_the_primary_and_not_the_sentinels() {
+    let (deployment, down) = (Deployment::start(), Port::free());
+    assert_rotation_is_followed(deployment.backend(&down), &[&deployment.primary]).await;
 }

@@ -1,8 +1,7 @@
 use tower_quota::{Limiter, RedisBackend};
 
 use crate::drill::Drill;
-use crate::relay::Relay;
-use crate::support::{Logs, Port, Server, block_until, limit, until};
+use crate::support::{Logs, Port, Relay, Server, block_until, limit, until};
 
 const SILENT: [&str; 2] = ["did not answer", "timed out"];
 
@@ -39,7 +38,7 @@ async fn down_at_start_up() {
 async fn a_connection_goes_silent_or_is_cut_in_mid_reply() {
     for spoil in [Relay::silence_open_connections, Relay::cut_next_script_reply] {
         let server = Server::start();
-        let relay = Relay::start(Port::free(), server.port.number).await;
+        let relay = Relay::start(Port::free(), server.port.number);
         let drill = Drill::running(RedisBackend::builder(relay.port.url()), 0).await;
         spoil(&relay);
         drill.suffer_a_failure().await;
@@ -145,8 +144,10 @@ async fn each_change_of_state_is_logged_once_and_needs_no_traffic() {
     }
     server.restart();
     until("it recovers", async || !limiter.health().is_degraded()).await;
+    until("it says so", async || logs.backend_lines_with(&server.port, "back on") > 0).await;
     assert_eq!(
-        ["out of use", "back on Redis", "hunter2"].map(|text| logs.lines_with(text)),
+        ["out of use", "back on Redis", "hunter2"]
+            .map(|text| logs.backend_lines_with(&server.port, text)),
         [1, 1, 0]
     );
 }

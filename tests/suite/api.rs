@@ -22,7 +22,7 @@ nameable!(Copied: Clone, Copy, Debug, PartialEq, Eq;
 nameable!(Compared: Clone, Debug, PartialEq, Eq; Charge, Decision, Denial, Key, Limit, Networks, Outcome);
 nameable!(Cloned: Clone, Debug;
     Admission, Clock, Count, Error, Extractor, FaultyBackend, Health, Limiter, ManualClock, Proxies,
-    RateLimit<Router>, RateLimitLayer, RedisBackend, Rule);
+    RateLimit<Router>, RateLimitLayer, RedisBackend, RedisCredentials, Rule);
 nameable!(Owned: Debug;
     LimiterBuilder, MemoryBackend, RateLimitLayerBuilder, Receipt, RedisBuilder, ResponseBody<String>, Settlement);
 nameable!(Polled: Debug; ResponseFuture<Router, Body>);
@@ -49,6 +49,7 @@ async fn every_future_can_be_spawned() {
         assert!(layer.explain(&head).await.is_err() && layer.reset(&head).await.is_err());
         assert!(RedisBackend::connect("no URL").await.is_err());
         limiter.reset(&limit, &names[0]).await.unwrap();
+        limiter.flush().await.unwrap();
         limiter.charge(&limit, &names[0], 1).await;
         assert!(limiter.check(&limit, &names[0]).await.is_admitted());
         assert!(

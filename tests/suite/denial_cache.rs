@@ -75,9 +75,33 @@ async fn a_local_write_clears_it_and_a_reply_in_flight_does_not_refill_it() {
     rig.limiter.reset(&rig.limit, "ada").await.unwrap();
     let admission = rig.limiter.reserve([Charge::new(&rig.limit, "ada")]).await.unwrap();
 
+    rig.server.signal("STOP");
     let mut in_flight = Box::pin(rig.admits());
     assert_eq!((&mut in_flight).now_or_never(), None);
+    rig.server.signal("CONT");
     admission.take_receipt("limit").unwrap().settle(0).await.unwrap();
     assert!(!in_flight.await);
     assert!(rig.admits().await);
+}
+
+#[tokio::test]
+async fn a_flood_with_a_few_costs_is_repeated_for_each() {
+    let rig = Rig::spent(seconds(1.0)).await;
+    for cost in [1, 2, 3].repeat(10) {
+        let decision = rig.limiter.check_all([Charge::new(&rig.limit, "ada").cost(cost)]).await;
+        assert_eq!(decision.retry_after(), (cost == 1).then_some(seconds(60.0)));
+    }
+    assert_eq!(rig.server.calls("evalsha"), 2);
+}
+
+#[tokio::test]
+async fn limiters_on_one_backend_share_it() {
+    let (server, limit) = (Server::start(), limit("1/h"));
+    let backend = server.backend().deadline(PATIENCE).connect().await.unwrap();
+    let [serving, admin] = [backend.clone(), backend].map(Limiter::new);
+    for is_admitted in [true, false] {
+        assert_eq!(serving.check(&limit, "ada").await.is_admitted(), is_admitted);
+    }
+    admin.reset(&limit, "ada").await.unwrap();
+    assert!(serving.check(&limit, "ada").await.is_admitted());
 }

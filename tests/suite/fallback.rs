@@ -6,7 +6,7 @@ use tower_quota::{
 };
 
 use crate::layer::{Tester, get};
-use crate::support::{limit, named, quota};
+use crate::support::{limit, named, quota, seconds};
 
 fn failing(policy: OnFailure) -> (Limiter, FaultyBackend) {
     let backend = FaultyBackend::new(MemoryBackend::new().clock(ManualClock::new()));
@@ -76,6 +76,7 @@ async fn a_receipt_settles_against_the_store_that_issued_it() {
     local.settle(1).await.unwrap();
     backend.fail();
     assert!(remote.settle(0).await.unwrap_err().is_unavailable());
+    assert_eq!(limiter.health().lost_settlements(), 1);
 
     assert_eq!(limiter.peek(&limit, "ada").await.remaining(), Some(9));
     backend.recover();
@@ -97,4 +98,25 @@ async fn rejecting_is_a_503_and_allowing_claims_no_numbers() {
         assert_eq!((reply.status, &*reply.header("retry-after")), (status, retry_after));
         assert_eq!(reply.header("x-ratelimit-remaining"), "");
     }
+}
+
+#[tokio::test]
+async fn a_key_that_the_backend_last_denied_stays_denied_until_its_wait_ends() {
+    let clock = ManualClock::new();
+    let backend = FaultyBackend::new(MemoryBackend::new().clock(clock.clone()));
+    let (limiter, spent) = (Limiter::new(backend.clone()), limit("10/60s fixed-window"));
+    assert_eq!(admitted(&limiter, &spent).await, 10);
+    backend.fail();
+    clock.advance(seconds(45.0));
+
+    // With another cost, and beside another limit.
+    let charges = [Charge::new(&named("other", "9/s"), "ada"), Charge::new(&spent, "ada").cost(2)];
+    let decision = limiter.check_all(charges).await;
+    assert_eq!((decision.retry_after(), decision.is_fallback()), (Some(seconds(15.0)), true));
+    assert!(
+        limiter.check(&spent.clone().on_failure(OnFailure::allow()), "ada").await.is_admitted()
+    );
+    assert!(limiter.check(&spent, "bob").await.is_admitted());
+    clock.advance(seconds(15.0));
+    assert_eq!(admitted(&limiter, &spent).await, 10);
 }

@@ -5,9 +5,7 @@ use std::time::Duration;
 use futures_util::{FutureExt, future::join_all};
 use tower_quota::{Charge, Clock, Limiter, RedisBackend};
 
-use crate::support::{
-    ALGORITHMS, PATIENCE, Port, Server, block_until, documented_acl, limit, named, patient, until,
-};
+use crate::support::{ALGORITHMS, PATIENCE, Port, Server, documented_acl, limit, named, patient};
 
 async fn exercise_every_command(limiter: &Limiter) -> Result<(), Box<dyn std::error::Error>> {
     for algorithm in ALGORITHMS {
@@ -35,24 +33,36 @@ async fn a_decision_is_one_round_trip_however_many_limits() {
     assert_eq!(["evalsha", "eval", "ping", "unwatch"].map(|it| server.calls(it)), [10, 0, 0, 0]);
 }
 
+/// A limiter whose queue does not drain until the server is continued.
+fn held_up(server: &Server) -> Limiter {
+    server.signal("STOP");
+    Limiter::new(server.backend().deadline(PATIENCE).connect_lazy().unwrap())
+}
+
 #[tokio::test]
 async fn waiting_decisions_share_a_call_that_reads_and_writes_each_key_once() {
-    let server = Server::start();
-    let (limiter, limit) = (patient(server.backend()).await, limit("1000/1h"));
-    server.run("CONFIG RESETSTAT");
-    join_all((0..100).map(|n| limiter.check(&limit, n % 2))).await;
-    assert_eq!(["evalsha", "time", "mget", "psetex"].map(|it| server.calls(it)), [1, 1, 1, 2]);
+    let counts = |server: &Server| ["evalsha", "time", "mget", "psetex"].map(|it| server.calls(it));
+    let (connected_only, server) = (Server::start(), Server::start());
+    let _limiter = patient(connected_only.backend()).await;
+
+    let (limiter, limit) = (held_up(&server), limit("1000/1h"));
+    let mut requests: Vec<_> = (0..100).map(|n| Box::pin(limiter.check(&limit, n % 2))).collect();
+    assert!(requests.iter_mut().all(|request| request.now_or_never().is_none()));
+    server.signal("CONT");
+    join_all(requests).await;
+    let (all, of_connecting) = (counts(&server), counts(&connected_only));
+    assert_eq!([0, 1, 2, 3].map(|index| all[index] - of_connecting[index]), [1, 1, 1, 2]);
 }
 
 #[tokio::test]
 async fn a_request_dropped_in_the_queue_is_not_sent_and_harms_no_other() {
     let server = Server::start();
-    let (limiter, limit) = (patient(server.backend()).await, limit("1/1h sliding-log"));
+    let (limiter, limit) = (held_up(&server), limit("1/1h sliding-log"));
     let mut requests: Vec<_> = (0..90).map(|key| Box::pin(limiter.check(&limit, key))).collect();
     assert!(requests.iter_mut().all(|request| request.now_or_never().is_none()));
     requests.truncate(60);
-    tokio::task::yield_now().await;
-    // These are dropped in flight.
+    server.signal("CONT");
+    // These may be dropped in flight.
     requests.truncate(30);
     assert!(join_all(requests).await.iter().all(|it| it.is_admitted() && !it.is_fallback()));
 
@@ -61,36 +71,12 @@ async fn a_request_dropped_in_the_queue_is_not_sent_and_harms_no_other() {
     assert!(keys.iter().all(|key| server.get::<i64>(&format!("PTTL {key}")) > 0));
 }
 
-#[test]
-fn the_task_outlives_no_handle_and_starts_again_on_a_new_runtime() {
-    let server = Server::start();
-    let limiter = Limiter::new(server.backend().deadline(PATIENCE).connect_lazy().unwrap());
-    let runtime = || {
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
-    };
-    let limit = limit("9/1h");
-    let check = || limiter.check(&limit, 1);
-    assert!(check().now_or_never().unwrap().is_fallback(), "there is no runtime yet");
-    for remaining in [8, 7] {
-        let decision = runtime().block_on(check());
-        assert_eq!((decision.remaining(), decision.is_fallback()), (Some(remaining), false));
-    }
-
-    let last = runtime();
-    assert_eq!(last.block_on(check()).remaining(), Some(6));
-    drop(limiter);
-    block_until("the tasks end", || last.metrics().num_alive_tasks() == 0);
-}
-
 #[tokio::test]
 async fn a_connection_closed_while_idle_costs_no_request() {
     let server = Server::start();
     let (limiter, limit) = (patient(server.backend()).await, limit("9/1h"));
     assert_eq!(limiter.check(&limit, 1).await.remaining(), Some(8));
-    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
-    let with_connection = tasks();
     server.run("CLIENT KILL TYPE normal");
-    until("the client notices", async || tasks() < with_connection).await;
     let decision = limiter.check(&limit, 1).await;
     assert_eq!((decision.remaining(), decision.is_fallback()), (Some(7), false));
 }
@@ -183,6 +169,11 @@ fn bad_settings_are_refused_by_name() {
         (RedisBackend::builder("redis://:hunter2/@127.0.0.1"), "percent-encoded"),
         (RedisBackend::builder("redis://127.0.0.1/first"), "redis://127.0.0.1:6379"),
         (RedisBackend::builder("redis+unix:///socket?pass=hunter2&db=x"), "socket?***"),
+        (RedisBackend::builder("redis+unix:///s?pass=a@hunter2&db=x"), "redis+unix://***"),
+        (RedisBackend::builder("redis://:hunter2?x@127.0.0.1:x"), "redis://***"),
+        (RedisBackend::builder("redis://:hunter2#@127.0.0.1:x"), "redis://***"),
+        (RedisBackend::builder("redis://:hunter2"), "redis://***"),
+        (RedisBackend::builder(":hunter2://@127.0.0.1"), r#""***@127.0.0.1""#),
         (RedisBackend::cluster(none), "empty"),
         (RedisBackend::sentinel(none, "main"), "needs a URL"),
         (local().prefix("a{b}"), r#""a{b}""#),

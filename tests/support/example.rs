@@ -1,5 +1,5 @@
 use std::io::{BufRead, BufReader};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 
 use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
@@ -46,6 +46,15 @@ impl Example {
         let line = self.next_line();
         let (_, address) = line.split_once("http://").expect("the example did not start");
         address.split([',', '/', '\n']).next().unwrap().to_owned()
+    }
+
+    pub(crate) fn terminate(&self) {
+        let command = format!("kill -TERM {}", self.process.id());
+        assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
+    }
+
+    pub(crate) fn wait(&mut self) -> ExitStatus {
+        self.process.wait().unwrap()
     }
 
     pub(crate) async fn get(&self, path: &str, headers: &[(&str, &str)]) -> Reply {

@@ -6,7 +6,10 @@ mod cluster;
 mod example;
 mod logs;
 mod port;
+mod proxy;
+mod relay;
 mod server;
+mod wait;
 
 use std::time::{Duration, Instant};
 
@@ -14,8 +17,11 @@ pub(crate) use cluster::Cluster;
 pub(crate) use example::{Example, Reply, send};
 pub(crate) use logs::Logs;
 pub(crate) use port::Port;
+pub(crate) use proxy::Twemproxy;
+pub(crate) use relay::Relay;
 pub(crate) use server::Server;
 use tower_quota::{Algorithm, Limit, Limiter, Quota, RedisBuilder};
+pub(crate) use wait::{PATIENCE, block_until, until};
 
 pub(crate) const ALGORITHMS: [Algorithm; 5] = [
     Algorithm::TokenBucket,
@@ -24,9 +30,6 @@ pub(crate) const ALGORITHMS: [Algorithm; 5] = [
     Algorithm::SlidingWindow,
     Algorithm::SlidingLog,
 ];
-
-/// Far longer than anything takes, so that a busy machine fails no test.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) fn quota(text: &str) -> Quota {
     text.parse().unwrap()
@@ -54,22 +57,6 @@ pub(crate) fn seconds(seconds: f64) -> Duration {
 pub(crate) async fn patient(redis: RedisBuilder) -> Limiter {
     let backend = redis.deadline(PATIENCE).connect().await.unwrap();
     Limiter::builder(backend).denial_cache(Duration::ZERO).build()
-}
-
-pub(crate) async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    let started = Instant::now();
-    while !condition().await {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(5)).await;
-    }
-}
-
-pub(crate) fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !condition() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }
 
 /// Runs a seeded property `rounds` times or, if `FUZZ_SECONDS` is set, for that long.

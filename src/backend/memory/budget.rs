@@ -61,7 +61,7 @@ impl Budget {
     pub(super) fn count_eviction(&self) {
         self.evictions.fetch_add(1, Relaxed);
         #[cfg(feature = "metrics")]
-        metrics::counter!("tower_quota_evictions_total").increment(1);
+        metrics::counter!(crate::metric::EVICTIONS).increment(1);
     }
 
     pub(super) fn evictions(&self) -> u64 {

@@ -1,29 +1,16 @@
 //! The settings of a Redis backend.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use super::RedisBackend;
-use super::endpoint::Endpoint;
-use super::store::{RedisStore, Settings};
-use super::url::Access;
+use super::access::Access;
+use super::credentials::{Hook, RedisCredentials};
+use super::deployment::{Deployment, Target};
+use super::driver::RedisDriver;
+use super::settings::Settings;
+use super::transport::RedisTransport;
 use crate::clock::Clock;
-use crate::error::{Error, quoted};
-
-const MAX_PREFIX_BYTES: usize = 128;
-const MAX_DEADLINE: Duration = Duration::from_secs(60);
-const MAX_QUEUE_LENGTH: usize = 1 << 24;
-
-pub(super) enum Target {
-    Url(String),
-    Pool(deadpool_redis::Pool),
-    #[cfg(feature = "redis-cluster")]
-    Cluster(Vec<String>),
-    #[cfg(feature = "redis-sentinel")]
-    Sentinel {
-        urls: Vec<String>,
-        master_name: String,
-    },
-}
+use crate::error::Error;
 
 /// The settings of a [`RedisBackend`]. They are checked by [`connect`](Self::connect) or
 /// [`connect_lazy`](Self::connect_lazy).
@@ -68,8 +55,8 @@ impl RedisBuilder {
         self
     }
 
-    /// How many operations may wait for a server: 8,192 by default, and from 1 to 2^24. Requests
-    /// past it are limited locally or rejected, and never allowed.
+    /// How many decisions may wait for a server: 8,192 by default, and from 1 to 2^24. Requests
+    /// past it are limited locally or rejected, and never allowed. Settlements have their own queue.
     pub fn queue_length(mut self, queue_length: usize) -> Self {
         self.settings.queue_length = queue_length;
         self
@@ -96,6 +83,44 @@ impl RedisBuilder {
         self
     }
 
+    /// Asks `hook` for the data nodes' credentials before each new connection, for a password that
+    /// rotates or a token that expires.
+    ///
+    /// It runs apart from the application's runtimes, in a Tokio context of the crate's own. If it
+    /// fails, or takes more than 2 seconds, so does that connection, and its error is logged. A request
+    /// may be waiting meanwhile, so keep a token for as long as it is good.
+    ///
+    /// ```
+    /// use tower_quota::{RedisBackend, RedisCredentials};
+    ///
+    /// let backend = RedisBackend::builder("redis://limiter@cache")
+    ///     .credentials(|| async {
+    ///         let password = tokio::fs::read_to_string("/run/secrets/redis").await?;
+    ///         Ok::<_, std::io::Error>(RedisCredentials::new(password.trim()))
+    ///     })
+    ///     .connect_lazy();
+    /// assert!(backend.is_ok());
+    /// ```
+    pub fn credentials<F, E>(mut self, hook: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<RedisCredentials, E>> + Send + 'static,
+        E: Into<Box<dyn std::error::Error + Send + Sync>>,
+    {
+        self.access.credentials = Some(Hook::new(hook));
+        self
+    }
+
+    /// Says that the address is in front of several shards, as twemproxy, Envoy and a clustered Redis
+    /// Enterprise database are.
+    ///
+    /// No script then touches two keys, and a request's limits are charged as on a Redis Cluster: key
+    /// by key, and given back on a denial. Where the mode is needed, the backend does not work
+    /// without it, and its error says so.
+    pub fn sharded(mut self) -> Self {
+        self.settings.is_sharded = true;
+        self
+    }
+
     /// The database number, in place of the URL's.
     pub fn database(mut self, database: u32) -> Self {
         self.access.database = Some(database);
@@ -117,14 +142,25 @@ impl RedisBuilder {
         self
     }
 
-    /// Connects, and proves with a write that the server can count.
+    /// Checks every data node's certificate against this name, and not against the host that is
+    /// dialled. A cluster or a sentinel often announces addresses that no certificate names.
+    #[cfg(any(feature = "tokio-rustls-comp", feature = "tokio-native-tls-comp"))]
+    pub fn tls_server_name(mut self, name: impl AsRef<str>) -> Self {
+        self.access.tls_server_name = Some(name.as_ref().trim().to_owned());
+        self
+    }
+
+    /// Connects, and proves with a write that the server can count. Of a cluster, one shard must.
+    ///
+    /// Dropping the future abandons the attempt.
     ///
     /// # Errors
     ///
-    /// If a setting is invalid, or the server cannot be reached or refuses the password or the script.
+    /// If a setting is invalid, or the server cannot be reached, refuses the password or the script,
+    /// or needs another [mode](Self::sharded).
     pub async fn connect(self) -> Result<RedisBackend, Error> {
         let backend = self.connect_lazy()?;
-        backend.0.probe(Default::default(), super::endpoint::CONNECT_TIMEOUT).await?;
+        backend.0.pipeline.connect().await?;
         Ok(backend)
     }
 
@@ -135,39 +171,11 @@ impl RedisBuilder {
     /// If a setting is invalid.
     pub fn connect_lazy(self) -> Result<RedisBackend, Error> {
         let Self { target, access, settings } = self;
-        check(&settings)?;
-        let endpoint = match target {
-            Target::Url(url) => Endpoint::server(&url, &access)?,
-            Target::Pool(pool) => Endpoint::pool(pool, &access)?,
-            #[cfg(feature = "redis-cluster")]
-            Target::Cluster(urls) => Endpoint::cluster(&urls, &access, settings.deadline)?,
-            #[cfg(feature = "redis-sentinel")]
-            Target::Sentinel { urls, master_name } => {
-                Endpoint::sentinel(&urls, master_name, access)?
-            }
-        };
-        Ok(RedisBackend(RedisStore::new(endpoint, settings)))
+        settings.check()?;
+        let (deployment, name) = Deployment::new(target, &access)?;
+        let driver = RedisDriver::new(name, deployment, settings);
+        Ok(RedisBackend(Arc::new(RedisTransport::new(driver)?)))
     }
-}
-
-fn check(Settings { prefix, deadline, queue_length, .. }: &Settings) -> Result<(), Error> {
-    // A brace would move the hash tag, which keeps the limits of one key in one Cluster slot.
-    let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"{}".contains(&byte);
-    let fault = if !(1..=MAX_PREFIX_BYTES).contains(&prefix.len()) || !prefix.bytes().all(is_plain)
-    {
-        format!(
-            "invalid prefix {}: use 1 to {MAX_PREFIX_BYTES} visible ASCII characters without \
-             braces, as in \"shop:limits\"",
-            quoted(prefix)
-        )
-    } else if !(Duration::from_millis(1)..=MAX_DEADLINE).contains(deadline) {
-        format!("invalid deadline {deadline:?}: use 1ms to {MAX_DEADLINE:?}, such as 200ms")
-    } else if !(1..=MAX_QUEUE_LENGTH).contains(queue_length) {
-        format!("invalid queue length {queue_length}: use 1 to {MAX_QUEUE_LENGTH}, such as 8192")
-    } else {
-        return Ok(());
-    };
-    Err(Error::invalid(fault))
 }
 
 // The target and the access hold passwords.

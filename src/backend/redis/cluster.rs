@@ -1,131 +1,149 @@
-//! Redis Cluster, through the `redis` crate's cluster client.
+//! Redis Cluster: one connection to each node that is needed, and a map of their slots.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use futures_util::future::try_join;
-use redis::cluster::{ClusterClient, ClusterClientBuilder};
-use redis::cluster_async::ClusterConnection;
-use redis::cluster_routing::SingleNodeRoutingInfo;
-use redis::{
-    ConnectionInfo, ErrorKind, RedisError, RedisResult, ServerErrorKind, Value, from_redis_value,
-};
+use arc_swap::ArcSwapOption;
+use redis::{ConnectionAddr, ConnectionInfo, RedisError};
+use tokio::sync::Notify;
 
-use super::connection::{command, evaluate};
-use super::script;
-use super::url::{Access, tcp_settings};
-use super::wire::Request;
+use super::access::{Access, Dialer};
+use super::node::Node;
+use super::race::first_success;
+use super::slots::{Address, SlotMap};
+use crate::error::Error;
+use crate::identity::{Key, KeyId};
 
-/// A frozen node holds up a new connection for twice this, and so delays recovery.
-const NODE_TIMEOUT: Duration = Duration::from_millis(500);
-/// The client would otherwise sleep 1.28 s or more on `TRYAGAIN`, far past any deadline.
-const RETRY_PAUSE: Duration = Duration::from_millis(2);
-/// Enough to reconnect and then to follow a `MOVED` and an `ASK`.
-const RETRIES: u32 = 5;
+const ROLE: &str = "Redis Cluster node";
+/// Nodes are replaced one by one over a cluster's life, with no redirect to tell of a new replica.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
+/// A map younger than this is not asked for again, however many redirects and probes there are.
+const FRESH_FOR: Duration = Duration::from_millis(200);
 
-/// The client repeats a command after an I/O error, which is safe for a charge (doubt errs towards
-/// refusing) but not for a refund. So refunds go through a second client that repeats nothing.
-pub(super) struct Clients {
-    retrying: ClusterClient,
-    once: ClusterClient,
+pub(super) struct Cluster {
+    /// Never empty. They are kept for when every node that was learned is gone.
+    seeds: Vec<Address>,
+    /// For the nodes that are learned, but for its address.
+    dialer: Dialer,
+    /// The seeds, the nodes of the map, and those that redirects have named since it was read.
+    nodes: Mutex<HashMap<Address, Arc<Node>>>,
+    map: ArcSwapOption<SlotMap>,
+    refreshed_at: tokio::sync::Mutex<Option<Instant>>,
+    slot_moved: Notify,
 }
 
-pub(super) struct Connections {
-    retrying: ClusterConnection,
-    once: ClusterConnection,
-    pub(super) shards: Vec<Shard>,
-}
-
-#[derive(Clone, PartialEq)]
-pub(super) struct Shard {
-    /// The primary's node id.
-    pub(super) primary: String,
-    pub(super) slots: Vec<RangeInclusive<u16>>,
-}
-
-impl Clients {
-    #[cfg_attr(not(feature = "tokio-rustls-comp"), allow(unused_variables))]
-    pub(super) fn new(
-        nodes: Vec<ConnectionInfo>,
-        access: &Access,
-        deadline: Duration,
-    ) -> RedisResult<Self> {
-        let client = |retries| {
-            let pause = RETRY_PAUSE.as_millis() as u64;
-            let builder = ClusterClientBuilder::new(nodes.clone())
-                .tcp_settings(tcp_settings())
-                .connection_timeout(NODE_TIMEOUT)
-                // Past the deadline, so that nobody is left waiting for a repeat of a slow command.
-                .response_timeout(NODE_TIMEOUT.max(2 * deadline))
-                .retries(retries)
-                .min_retry_wait(pause / 2)
-                .max_retry_wait(pause);
-            #[cfg(feature = "tokio-rustls-comp")]
-            if let Some(certificates) = access.certificates.clone() {
-                return builder.certs(certificates).build();
+impl Cluster {
+    pub(super) fn new(servers: Vec<ConnectionInfo>, access: &Access) -> Result<Self, Error> {
+        let seed = |server: ConnectionInfo| match server.addr().clone() {
+            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
+                Ok((Address { host, port }, access.dialer(server)?))
             }
-            builder.build()
+            _ => Err(Error::invalid("a Redis Cluster needs redis:// or rediss:// URLs")),
         };
-        Ok(Self { retrying: client(RETRIES)?, once: client(0)? })
+        let seeds = servers.into_iter().map(seed).collect::<Result<Vec<_>, _>>()?;
+        let Some((_, dialer)) = seeds.first().cloned() else {
+            return Err(Error::invalid(
+                "the list of Redis Cluster URLs is empty; give one such as redis://127.0.0.1:7000",
+            ));
+        };
+        let node = |(address, dialer)| (address, Arc::new(Node::new(ROLE, dialer)));
+        let nodes = Mutex::new(seeds.iter().cloned().map(node).collect());
+        let seeds = seeds.into_iter().map(|(address, _)| address).collect();
+        let (map, refreshed_at, slot_moved) = Default::default();
+        Ok(Self { seeds, dialer, nodes, map, refreshed_at, slot_moved })
     }
 
-    pub(super) async fn connect(&self) -> RedisResult<Connections> {
-        let both = try_join(self.retrying.get_async_connection(), self.once.get_async_connection());
-        let (mut retrying, once) = both.await?;
-        let ranges = redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut retrying).await?;
-        Ok(Connections { retrying, once, shards: shards(ranges) })
+    pub(super) fn shards(&self) -> usize {
+        self.map.load().as_ref().map_or(1, |map| map.primaries.len())
     }
-}
 
-impl Connections {
-    pub(super) async fn run(&self, request: &Request<'_>) -> RedisResult<Vec<u8>> {
-        let connection = if request.has_refund { &self.once } else { &self.retrying };
-        // A redirect proves that the script did not run. The caller's deadline ends the loop.
-        let is = |error: &RedisError, kind| error.kind() == ErrorKind::Server(kind);
+    /// A wrong answer, as before the map is read, costs only a redirect.
+    pub(super) fn shard_of(&self, key: &Key) -> usize {
+        self.map.load().as_ref().map_or(0, |map| map.shard_of(key.id()))
+    }
+
+    /// A shard that has been removed stands for one that remains, so that its queue still drains.
+    pub(super) fn primary(&self, shard: usize) -> Option<Arc<Node>> {
+        let map = self.map.load();
+        let primaries = &map.as_ref()?.primaries;
+        Some(self.node(&primaries[shard % primaries.len()]))
+    }
+
+    pub(super) fn tag_on(&self, shard: usize) -> KeyId {
+        let map = self.map.load();
+        map.as_ref().map(|map| map.tag_on(shard % map.primaries.len())).unwrap_or_default()
+    }
+
+    /// The node that a `MOVED` or an `ASK` names, which may be in no map yet.
+    pub(super) fn redirected(&self, redirect: &RedisError, from: &Node) -> Option<Arc<Node>> {
+        let (host, port) = redirect.redirect_node()?.0.rsplit_once(':')?;
+        let is_sender = |(_, node): &(&Address, &Arc<Node>)| std::ptr::eq(&***node, from);
+        let sender = self.nodes().iter().find(is_sender).map(|(address, _)| address.clone());
+        let address =
+            Address::announced(host, port.parse().ok()?, sender.as_ref().unwrap_or(&self.seeds[0]));
+        if redirect.code() == Some("MOVED") {
+            self.slot_moved.notify_one();
+        }
+        Some(self.node(&address))
+    }
+
+    pub(super) async fn watch(&self) {
         loop {
-            let reply = match evaluate(connection.clone(), request).await {
-                Err(error) if is(&error, ServerErrorKind::Ask) => self.ask(error, request).await,
-                reply => reply,
-            };
-            match reply {
-                Err(error) if is(&error, ServerErrorKind::Moved) => {
-                    tokio::time::sleep(RETRY_PAUSE).await
-                }
-                reply => return reply,
-            }
+            let _moved_or_due =
+                tokio::time::timeout(REFRESH_INTERVAL, self.slot_moved.notified()).await;
+            let _the_old_map_serves_meanwhile = self.refresh().await;
+            tokio::time::sleep(FRESH_FOR).await;
         }
     }
 
-    /// The client that repeats nothing cannot follow `ASK`. The other can run out of retries, because
-    /// it sends `ASKING` apart from the command, and a concurrent request may come between them.
-    async fn ask(&self, redirect: RedisError, request: &Request<'_>) -> RedisResult<Vec<u8>> {
-        let address = redirect.redirect_node().and_then(|(node, _slot)| node.rsplit_once(':'));
-        let Some((host, Ok(port))) = address.map(|(host, port)| (host.to_owned(), port.parse()))
-        else {
-            return Err(redirect);
-        };
-        let mut pipeline = redis::pipe();
-        pipeline.cmd("ASKING").add_command(command("EVAL", script::SOURCE, request));
-        let node = SingleNodeRoutingInfo::ByAddress { host, port };
-        let reply = self.once.clone().route_pipeline(pipeline, 1, 1, node).await?.pop();
-        Ok(from_redis_value(reply.unwrap_or(Value::Nil).extract_error()?)?)
+    /// Reads the map from any node that answers. Those that are connected are asked first, so that
+    /// one shard's trouble dials no other, and in any order, so that a stale one is not believed twice.
+    pub(super) async fn refresh(&self) -> Result<(), Error> {
+        let mut refreshed_at = self.refreshed_at.lock().await;
+        if refreshed_at.is_some_and(|at| at.elapsed() < FRESH_FOR) {
+            return Ok(());
+        }
+        let mut nodes: Vec<_> = self.nodes().clone().into_iter().collect();
+        fastrand::shuffle(&mut nodes);
+        nodes.sort_by_key(|(_, node)| !node.has_connection());
+        let attempts: Vec<_> =
+            nodes.iter().map(|(address, node)| read_map(address, node)).collect();
+        let map = first_success(attempts).await?;
+
+        let known = || self.seeds.iter().chain(&map.primaries).chain(&map.replicas);
+        let nodes = known().map(|address| (address.clone(), self.node(address))).collect();
+        *self.nodes() = nodes;
+        self.map.store(Some(Arc::new(map)));
+        *refreshed_at = Some(Instant::now());
+        Ok(())
+    }
+
+    fn node(&self, address: &Address) -> Arc<Node> {
+        let mut nodes = self.nodes();
+        if let Some(node) = nodes.get(address) {
+            return node.clone();
+        }
+        let node = Node::new(ROLE, self.dialer.at(&address.host, address.port));
+        nodes.entry(address.clone()).or_insert(Arc::new(node)).clone()
+    }
+
+    fn nodes(&self) -> MutexGuard<'_, HashMap<Address, Arc<Node>>> {
+        self.nodes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Each row is the first slot, the last slot, and then the primary as host, port and node id.
-fn shards(rows: Vec<Vec<Value>>) -> Vec<Shard> {
-    let range = |row: Vec<Value>| {
-        let mut row = row.into_iter();
-        let (first, last) =
-            (from_redis_value(row.next()?).ok()?, from_redis_value(row.next()?).ok()?);
-        let id = row.next()?.into_sequence().ok()?.into_iter().nth(2)?;
-        Some((from_redis_value::<String>(id).ok()?, first..=last))
-    };
-    let mut ranges: Vec<(String, RangeInclusive<u16>)> =
-        rows.into_iter().filter_map(range).collect();
-    ranges.sort_by(|a, b| (&a.0, a.1.start()).cmp(&(&b.0, b.1.start())));
-    let shard = |ranges: &[(String, RangeInclusive<u16>)]| Shard {
-        primary: ranges[0].0.clone(),
-        slots: ranges.iter().map(|(_, slots)| slots.clone()).collect(),
-    };
-    ranges.chunk_by(|a, b| a.0 == b.0).map(shard).collect()
+async fn read_map(address: &Address, node: &Node) -> Result<SlotMap, Error> {
+    let rows = node.query(redis::cmd("CLUSTER").arg("SLOTS")).await.map_err(|error| {
+        let cause = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<RedisError>());
+        match cause.filter(|cause| matches!(cause.code(), Some("ERR" | "NOPERM"))) {
+            Some(refusal) => Error::unavailable_because(
+                format!("{error}; for an address that refuses CLUSTER SLOTS, use `RedisBuilder::sharded`"),
+                refusal.clone(),
+            ),
+            None => error,
+        }
+    })?;
+    SlotMap::new(rows, address)
+        .ok_or_else(|| Error::unavailable(format!("{node} knows of no slots")))
 }

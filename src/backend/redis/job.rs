@@ -1,11 +1,9 @@
-//! An operation on its way to Redis.
+//! A request's checks, with the Redis key of each.
 
 use std::fmt::Write;
 
 use smallvec::SmallVec;
-use tokio::{sync::oneshot, time::Instant};
 
-use crate::backend::{Answer, Failure, PendingAnswer};
 use crate::counter::{Check, Op, OwnedCheck};
 use crate::identity::{Key, KeyId};
 use crate::limit::Limit;
@@ -21,31 +19,19 @@ pub(super) struct Step {
 
 pub(super) struct Job {
     pub(super) steps: SmallVec<[Step; 1]>,
-    /// The first step's hash tag. In a cluster it is every step's.
-    pub(super) tag: KeyId,
-    deadline: Instant,
-    is_wanted_unawaited: bool,
-    answer: oneshot::Sender<Result<Answer, Failure>>,
 }
 
 impl Job {
-    pub(super) fn new(
-        prefix: &str,
-        checks: &[Check<'_>],
-        is_wanted_unawaited: bool,
-        deadline: Instant,
-    ) -> (Self, PendingAnswer) {
-        let mut tag = None;
-        let step = |check: &Check<'_>| {
-            let id = check.key.id();
-            tag.get_or_insert(id);
+    pub(super) fn new<'a>(prefix: &str, checks: impl IntoIterator<Item = Check<'a>>) -> Self {
+        // The limits of one request often share a key, whose digest is worth computing only once.
+        let mut last: Option<(&Key, KeyId)> = None;
+        let step = |check: Check<'a>| {
+            let known = last.filter(|(key, _)| *key == check.key);
+            let (_, id) = *last.insert(known.unwrap_or_else(|| (check.key, check.key.id())));
             let redis_key = redis_key(prefix, id, check.limit.name(), check.quota());
             Step { redis_key, check: check.into_owned() }
         };
-        let steps = checks.iter().map(step).collect();
-        let (answer, pending) = oneshot::channel();
-        let tag = tag.unwrap_or_default();
-        (Self { steps, tag, deadline, is_wanted_unawaited, answer }, pending)
+        Self { steps: checks.into_iter().map(step).collect() }
     }
 
     /// A write beside the keys of `tag`, which is gone in a millisecond. A read would also succeed
@@ -55,10 +41,9 @@ impl Job {
         let limit = Limit::new("probe", quota).expect("the name is plain");
         let check = Check::new(&limit, &Key::missing(), 1, Op::charge(1)).into_owned();
         // No limit can have this name.
-        let step = Step { redis_key: redis_key(prefix, tag, "(probe)", &quota), check };
-        let (deadline, answer) = (Instant::now(), oneshot::channel().0);
-        let steps = [step].into();
-        Self { steps, tag, deadline, is_wanted_unawaited: true, answer }
+        Self {
+            steps: [Step { redis_key: redis_key(prefix, tag, "(probe)", &quota), check }].into(),
+        }
     }
 
     /// Whether the two can go as one step with a count, which makes a hot key cheap for Redis. The
@@ -70,14 +55,6 @@ impl Job {
             && matches!(check.op, Op::Take { .. } | Op::Peek { .. })
             && (check.op, &check.limit) == (next.op, &next.limit)
             && check.limit.quota.algorithm != Algorithm::SlidingLog
-    }
-
-    pub(super) fn is_wanted(&self, now: Instant) -> bool {
-        now < self.deadline && (self.is_wanted_unawaited || !self.answer.is_closed())
-    }
-
-    pub(super) fn finish(self, result: Result<Answer, Failure>) {
-        let _caller_may_have_left = self.answer.send(result);
     }
 }
 

@@ -1,42 +1,52 @@
 //! Counters in Redis.
 //!
-//! An operation joins a [`lane`]'s queue. The lane's [`worker`] sends all that are waiting as one
-//! script call ([`wire`]), over the connection that the [`link`] keeps to the [`endpoint`].
+//! The [`transport`] hands a request to the remote pipeline, whole or in [`parts`]. The pipeline's
+//! batches come to the [`driver`], which makes them script [`call`]s ([`wire`], [`reply`]) on a
+//! [`node`] of the [`deployment`].
 
-mod breaker;
+mod access;
 mod builder;
+mod call;
 #[cfg(feature = "redis-cluster")]
 mod cluster;
-mod connection;
-mod endpoint;
+mod credentials;
+mod deployment;
+mod driver;
 mod job;
-mod lane;
-mod lanes;
-mod link;
+mod node;
+mod parts;
+#[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
+mod race;
 mod reply;
+mod routing;
 mod script;
 #[cfg(feature = "redis-sentinel")]
 mod sentinel;
-mod store;
+mod settings;
+#[cfg(feature = "redis-cluster")]
+mod slots;
+mod transport;
 mod url;
 mod wire;
-mod worker;
 
 use std::sync::Arc;
 
 pub use builder::RedisBuilder;
-use builder::Target;
+pub use credentials::RedisCredentials;
+use deployment::Target;
 #[cfg(fuzzing)]
 pub(crate) use reply::exercise_reply;
-use store::RedisStore;
+use transport::RedisTransport;
 
+use super::remote::RemoteCounters;
 use super::{Backend, Built, Counters, IntoCounters};
 use crate::error::Error;
 
 /// Counts in Redis 6.2 or later, or in Valkey, so that every replica shares one budget.
 ///
 /// A decision takes one round trip, however many limits it has, and decisions that arrive together
-/// share it. Clones share the connection. It needs a Tokio runtime with I/O and timers.
+/// share it. Clones share the connection and the denial cache. The I/O runs on one thread that all
+/// backends share, so a limiter works on any runtime, or on none.
 ///
 /// URLs take the forms `redis://[user][:password@]host[:port][/db]`, `rediss://…` for TLS, and
 /// `redis+unix:///path[?db=1&user=name&pass=secret]`.
@@ -52,7 +62,7 @@ use crate::error::Error;
 /// # }
 /// ```
 #[derive(Clone, Debug)]
-pub struct RedisBackend(Arc<RedisStore>);
+pub struct RedisBackend(Arc<RedisTransport>);
 
 impl RedisBackend {
     /// Connects to one server, with the default settings.
@@ -78,8 +88,9 @@ impl RedisBackend {
 
     /// Settings for a Redis Cluster, given the URLs of some of its nodes.
     ///
-    /// Limits on one key are charged atomically. Limits on different keys are charged key by key,
-    /// and given back on a denial: never too many, but a concurrent request may be refused meanwhile.
+    /// Limits on one key are charged atomically. Limits on different keys are charged key by key, a
+    /// round trip for each, and given back on a denial: never too many, but a concurrent request may
+    /// be refused meanwhile.
     #[cfg(feature = "redis-cluster")]
     pub fn cluster(urls: impl IntoIterator<Item: AsRef<str>>) -> RedisBuilder {
         RedisBuilder::new(Target::Cluster(owned(urls)))
@@ -109,6 +120,6 @@ impl Backend for RedisBackend {}
 
 impl IntoCounters for RedisBackend {
     fn into_counters(self) -> Built {
-        Built(Counters::Remote(self.0))
+        Built(Counters::Remote(RemoteCounters::new(self.0)))
     }
 }

@@ -8,14 +8,13 @@
 use bytes::Buf;
 
 use super::job::Job;
-use crate::backend::Answer;
 use crate::counter::bytes::{EXACT, read_counter, read_number};
 use crate::counter::{Check, Counter, Status, Summary};
 
 pub(super) struct Reply {
     pub(super) has_written: bool,
     /// One for each job.
-    pub(super) answers: Vec<Answer>,
+    pub(super) answers: Vec<smallvec::SmallVec<[Status; 1]>>,
 }
 
 /// `None` if the bytes are not a reply to these jobs.

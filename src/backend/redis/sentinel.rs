@@ -1,105 +1,125 @@
-//! Redis Sentinel, through the `redis` crate's sentinel client.
+//! Redis Sentinel: the primary is whichever server the sentinels name.
 
-use std::{sync::Weak, time::Duration};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
-use redis::aio::MultiplexedConnection;
-use redis::sentinel::{SentinelClient, SentinelClientBuilder, SentinelServerType};
-use redis::{ConnectionAddr, ConnectionInfo, RedisResult, TlsMode};
+use arc_swap::ArcSwapOption;
+use redis::{ConnectionInfo, RedisConnectionInfo, Value};
 
-use super::endpoint::{connection_config, misconfigured};
-use super::url::{Access, tcp_settings};
-use crate::error::Error;
+use super::access::{Access, Dialer};
+use super::node::{Node, read};
+use super::race::first_success;
+use crate::error::{Error, quoted};
 
-/// Each look costs the primary one short connection.
-const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Sentinels {
-    /// Never empty.
-    nodes: Vec<ConnectionInfo>,
+    sentinels: Vec<Node>,
+    /// The sentinel that answered last, which is asked first.
+    favourite: AtomicUsize,
     master_name: String,
-    access: Access,
+    /// For the data nodes, but for its address.
+    dialer: Dialer,
+    primary: ArcSwapOption<Primary>,
+}
+
+struct Primary {
+    address: (String, u16),
+    node: Arc<Node>,
 }
 
 impl Sentinels {
     pub(super) fn new(
-        nodes: Vec<ConnectionInfo>,
+        servers: Vec<ConnectionInfo>,
         master_name: String,
-        access: Access,
+        access: &Access,
     ) -> Result<Self, Error> {
-        fn login(node: &ConnectionInfo) -> (Option<&str>, Option<&str>) {
-            (node.redis_settings().username(), node.redis_settings().password())
-        }
-        if nodes.is_empty() || master_name.is_empty() {
+        let (Some(first), false) = (servers.first(), master_name.is_empty()) else {
             return Err(Error::invalid(
                 "Sentinel needs a URL and a master name, such as redis://127.0.0.1:26379 and mymaster",
             ));
-        }
-        if nodes.iter().any(|node| login(node) != login(&nodes[0])) {
-            return Err(Error::invalid(
-                "every sentinel's URL must hold the same user and password",
-            ));
-        }
-        let sentinels = Self { nodes, master_name, access };
-        sentinels.client().map_err(misconfigured)?;
-        Ok(sentinels)
-    }
-
-    fn client(&self) -> RedisResult<SentinelClient> {
-        let Self { nodes, master_name, access } = self;
-        let addresses = nodes.iter().map(|node| node.addr().clone());
-        let login = nodes[0].redis_settings();
+        };
         // A sentinel has no databases, so a number in its URL can only mean the data nodes'.
-        let database = access.database.map_or(login.db(), i64::from);
-        let mut builder =
-            SentinelClientBuilder::new(addresses, master_name, SentinelServerType::Master)?
-                .set_client_to_redis_tcp_settings(tcp_settings())
-                .set_client_to_redis_db(database);
-        if let Some(username) = login.username() {
-            builder = builder.set_client_to_sentinel_username(username);
-        }
-        if let Some(password) = login.password() {
-            builder = builder.set_client_to_sentinel_password(password);
-        }
-        if let Some(username) = &access.username {
-            builder = builder.set_client_to_redis_username(username);
-        }
-        if let Some(password) = &access.password {
-            builder = builder.set_client_to_redis_password(password);
-        }
-        if let ConnectionAddr::TcpTls { insecure, .. } = nodes[0].addr() {
-            let mode = if *insecure { TlsMode::Insecure } else { TlsMode::Secure };
-            builder = builder.set_client_to_redis_tls_mode(mode);
-        }
-        #[cfg(feature = "tokio-rustls-comp")]
-        if let Some(certificates) = &access.certificates {
-            builder = builder
-                .set_client_to_sentinel_certificates(certificates.clone())
-                .set_client_to_redis_certificates(certificates.clone());
-        }
-        builder.build()
+        let no_login = RedisConnectionInfo::default().set_db(first.redis_settings().db());
+        let dialer = access.dialer(first.clone().set_redis_settings(no_login))?;
+        let sentinel = |server: ConnectionInfo| {
+            let login = server.redis_settings().clone().set_db(0);
+            let dialer = access.certificates_only().dialer(server.set_redis_settings(login))?;
+            Ok(Node::new("the sentinel at", dialer))
+        };
+        let sentinels = servers.into_iter().map(sentinel).collect::<Result<_, Error>>()?;
+        Ok(Self {
+            sentinels,
+            favourite: 0.into(),
+            master_name,
+            dialer,
+            primary: Default::default(),
+        })
     }
 
-    pub(super) async fn connect(&self) -> RedisResult<(MultiplexedConnection, ConnectionAddr)> {
-        let primary = self.client()?.async_get_client().await?;
-        let connection =
-            primary.get_multiplexed_async_connection_with_config(&connection_config()).await?;
-        Ok((connection, primary.get_connection_info().addr().clone()))
+    pub(super) fn primary(&self) -> Option<Arc<Node>> {
+        self.primary.load().as_ref().map(|primary| primary.node.clone())
     }
 
-    /// Returns when the sentinels name another primary, or when `connection` is gone. A deposed
-    /// primary takes writes until a sentinel reaches it, so no error would reveal the change.
-    pub(super) async fn failover<T>(&self, primary: ConnectionAddr, connection: &Weak<T>) {
-        let Ok(mut client) = self.client() else { return };
+    /// Tries the last known primary first, so that a closed connection is replaced without the
+    /// sentinels.
+    pub(super) async fn connect(&self) -> Result<Arc<Node>, Error> {
+        let known = match self.primary() {
+            Some(known) => known,
+            None => self.find_primary().await?,
+        };
+        let Err(error) = connect_if_primary(&known).await else { return Ok(known) };
+        match self.find_primary().await {
+            Ok(named) if !Arc::ptr_eq(&named, &known) => {
+                connect_if_primary(&named).await.map(|()| named)
+            }
+            _ => Err(error),
+        }
+    }
+
+    /// A deposed primary takes writes until a sentinel reaches it, so no error would reveal a failover.
+    pub(super) async fn watch(&self) {
         loop {
             tokio::time::sleep(WATCH_INTERVAL).await;
-            if connection.strong_count() == 0 {
-                return;
-            }
-            if let Ok(named) = client.async_get_client().await
-                && *named.get_connection_info().addr() != primary
-            {
-                return;
-            }
+            let _the_known_primary_serves_meanwhile = self.find_primary().await;
         }
     }
+
+    async fn find_primary(&self) -> Result<Arc<Node>, Error> {
+        let (count, favourite) = (self.sentinels.len(), self.favourite.load(Relaxed));
+        let in_turn = (0..count).map(|turn| self.ask((favourite + turn) % count));
+        let address = first_success(in_turn.collect::<Vec<_>>()).await?;
+        if let Some(known) = self.primary.load().as_ref().filter(|known| known.address == address) {
+            return Ok(known.node.clone());
+        }
+        let role = format!("Redis {} at", quoted(&self.master_name));
+        let node = Arc::new(Node::new(&role, self.dialer.at(&address.0, address.1)));
+        self.primary.store(Some(Arc::new(Primary { address, node: node.clone() })));
+        Ok(node)
+    }
+
+    async fn ask(&self, index: usize) -> Result<(String, u16), Error> {
+        let (sentinel, mut command) = (&self.sentinels[index], redis::cmd("SENTINEL"));
+        command.arg("GET-MASTER-ADDR-BY-NAME").arg(&self.master_name);
+        let address =
+            sentinel.query::<Option<(String, u16)>>(&command).await?.ok_or_else(|| {
+                Error::unavailable(format!(
+                    "{sentinel} knows no master named {}",
+                    quoted(&self.master_name)
+                ))
+            })?;
+        self.favourite.store(index, Relaxed);
+        Ok(address)
+    }
+}
+
+/// A replica would go on answering denials, since they write nothing.
+async fn connect_if_primary(node: &Node) -> Result<(), Error> {
+    node.reconnect().await?;
+    let role = node.query::<Vec<Value>>(&redis::cmd("ROLE")).await?.into_iter().next();
+    if role.and_then(|role| read::<String>(role).ok()).as_deref() == Some("master") {
+        return Ok(());
+    }
+    Err(Error::unavailable(format!("{node} is not a primary")))
 }

@@ -27,8 +27,6 @@ use crate::quota::{Algorithm, MAX_USED, Quota};
 pub(super) struct Request<'a> {
     pub(super) keys: Vec<&'a str>,
     pub(super) program: Vec<u8>,
-    /// If so, it must never be sent twice.
-    pub(super) has_refund: bool,
 }
 
 impl<'a> Request<'a> {
@@ -41,8 +39,7 @@ impl<'a> Request<'a> {
                 steps => program.push_together(steps),
             }
         }
-        let has_refund = program.has_kind(|kind| matches!(kind, Kind::Refund(_)));
-        Self { program: program.to_bytes(supplied_clock), keys: program.keys.in_order, has_refund }
+        Self { program: program.to_bytes(supplied_clock), keys: program.keys.in_order }
     }
 
     pub(super) fn size(&self) -> usize {

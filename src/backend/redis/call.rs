@@ -1,0 +1,166 @@
+//! One script call, and what is done when the server asks for it to be sent again or elsewhere.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redis::{Cmd, Pipeline, RedisResult};
+
+use super::access::CONNECT_TIMEOUT;
+use super::deployment::Deployment;
+use super::job::Job;
+use super::node::{Node, last_reply};
+use super::parts::{self, Schedule, Sharing};
+use super::settings::Settings;
+use super::{reply, script, wire};
+use crate::backend::remote::{Answers, Failure, Reply};
+use crate::counter::Checks;
+use crate::error::Error;
+
+/// Two nodes may point at each other for a moment, as a slot changes hands.
+const MAX_RESENDS: u32 = 16;
+/// Enough for a `MOVED`, an `ASK` and a `NOSCRIPT`. Later ones wait for the cluster to agree.
+const PROMPT_RESENDS: u32 = 3;
+const RESEND_PAUSE: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy)]
+pub(super) enum Script {
+    ByHash,
+    /// This both runs and loads it, on the one node that lacks it.
+    InFull,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Caller<'a> {
+    #[cfg_attr(
+        not(feature = "redis-cluster"),
+        allow(dead_code, reason = "only clusters redirect")
+    )]
+    pub(super) deployment: &'a Deployment,
+    pub(super) settings: &'a Settings,
+}
+
+impl Caller<'_> {
+    pub(super) fn command(self, script: Script, jobs: &[Job]) -> Cmd {
+        let request = wire::Request::new(jobs, self.settings.supplied_clock.as_ref());
+        let mut command = Cmd::with_capacity(request.keys.len() + 4, request.size() + 64);
+        match script {
+            Script::ByHash => command.arg("EVALSHA").arg(script::sha1()),
+            Script::InFull => command.arg("EVAL").arg(script::SOURCE),
+        };
+        command.arg(request.keys.len()).arg(&request.keys).arg(request.program.as_slice());
+        command
+    }
+
+    /// For what is sent outside the pipeline, which keeps the time of all else.
+    pub(super) fn time_limit(self) -> Duration {
+        CONNECT_TIMEOUT.max(self.settings.deadline)
+    }
+
+    /// Sends the jobs, on a new connection if need be, and follows redirects.
+    pub(super) async fn call(self, node: &Arc<Node>, script: Script, jobs: &[Job]) -> Reply {
+        let reply = self.send(node, script, false, jobs).await;
+        let (node, reply) = self.follow(node.clone(), reply, jobs).await;
+        read(&node, reply, jobs)
+    }
+
+    /// Finishes a call that the server has refused.
+    pub(super) async fn recover(
+        self,
+        node: &Arc<Node>,
+        refusal: redis::RedisError,
+        jobs: &[Job],
+    ) -> Reply {
+        let started = Instant::now();
+        let (last_node, reply) = self.follow(node.clone(), Err(refusal), jobs).await;
+        if reply.as_ref().is_err_and(|error| error.code() == Some("TRYAGAIN")) {
+            return self.call_by_counter(node, started.elapsed(), jobs).await;
+        }
+        read(&last_node, reply, jobs)
+    }
+
+    /// Each of these errors proves that the script did not run, so even a refund can be sent again.
+    async fn follow(
+        self,
+        #[allow(unused_mut, reason = "only clusters redirect")] mut node: Arc<Node>,
+        mut reply: RedisResult<Vec<u8>>,
+        jobs: &[Job],
+    ) -> (Arc<Node>, RedisResult<Vec<u8>>) {
+        #[allow(unused_mut, reason = "only clusters redirect")]
+        let mut is_asking = false;
+        for resends in 0..MAX_RESENDS {
+            let Err(error) = &reply else { break };
+            let script = match error.code() {
+                // Normal after a restart or a failover.
+                Some("NOSCRIPT") => Script::InFull,
+                #[cfg(feature = "redis-cluster")]
+                Some(code @ ("MOVED" | "ASK")) => {
+                    let cluster = self.deployment.cluster();
+                    let Some(named) = cluster.and_then(|it| it.redirected(error, &node)) else {
+                        break;
+                    };
+                    (node, is_asking) = (named, code == "ASK");
+                    Script::ByHash
+                }
+                _ => break,
+            };
+            if resends >= PROMPT_RESENDS {
+                tokio::time::sleep(RESEND_PAUSE).await;
+            }
+            reply = self.send(&node, script, is_asking, jobs).await;
+        }
+        (node, reply)
+    }
+
+    async fn send(
+        self,
+        node: &Node,
+        script: Script,
+        is_asking: bool,
+        jobs: &[Job],
+    ) -> RedisResult<Vec<u8>> {
+        let mut commands = Pipeline::new();
+        if is_asking {
+            commands.cmd("ASKING");
+        }
+        commands.add_command(self.command(script, jobs));
+        last_reply(node.ask(&commands, self.time_limit()).await)
+    }
+
+    /// While a slot moves, Redis refuses a script whose keys lie on both sides.
+    async fn call_by_counter(self, node: &Arc<Node>, round_trip: Duration, jobs: &[Job]) -> Reply {
+        let schedule =
+            Schedule { round_trip, finish_by: Instant::now() + self.settings.deadline / 4 };
+        let mut requests = Vec::new();
+        for job in jobs {
+            requests.push(async move {
+                let checks: Checks<'_> =
+                    job.steps.iter().map(|step| step.check.as_check()).collect();
+                parts::decide(&checks, Sharing::Counter, schedule, |part| {
+                    let job = [Job::new(&self.settings.prefix, part)];
+                    async move { self.call(node, Script::ByHash, &job).await.answers.remove(0) }
+                })
+                .await
+            });
+        }
+        Reply { answers: futures_util::future::join_all(requests).await, has_written: false }
+    }
+}
+
+/// The answers that the server's reply holds, or its error for each check.
+pub(super) fn read(node: &Node, reply: RedisResult<Vec<u8>>, jobs: &[Job]) -> Reply {
+    let unreadable = || Error::unavailable(format!("{node} sent an unreadable reply"));
+    let parse = |bytes: Vec<u8>| reply::parse(&bytes, jobs).ok_or_else(unreadable);
+    match reply.map_err(|cause| node.failed(cause)).and_then(parse) {
+        Ok(reply::Reply { has_written, answers }) => {
+            let answers =
+                answers.into_iter().map(|statuses| statuses.into_iter().map(Ok).collect());
+            Reply { answers: answers.collect(), has_written }
+        }
+        Err(error) => {
+            let failure = Failure::Down(error);
+            let answers =
+                jobs.iter().map(|job| -> Answers { failure.for_each_of(job.steps.len()) });
+            Reply { answers: answers.collect(), has_written: false }
+        }
+    }
+}

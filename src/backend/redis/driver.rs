@@ -1,0 +1,201 @@
+//! Redis as the pipeline sees it. A partition is a shard of a cluster, or else the whole deployment.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join, join_all};
+use redis::Pipeline;
+use tokio::task::JoinSet;
+
+use super::call::{self, Caller, Script};
+use super::deployment::Deployment;
+use super::job::Job;
+use super::node::{self, Node};
+use super::parts::Sharing;
+use super::routing::{self, HashTags};
+use super::settings::Settings;
+use crate::backend::remote::{Answers, Disconnected, Driver, Reply, Request};
+use crate::counter::OwnedCheck;
+use crate::error::Error;
+use crate::identity::{Key, KeyId};
+
+pub(super) struct RedisDriver {
+    name: String,
+    deployment: Arc<Deployment>,
+    pub(super) settings: Settings,
+    /// In the sharded mode, whether the keys of one hash tag have been seen to stay together.
+    honours_hash_tags: AtomicBool,
+    /// In the sharded mode, this leads a probe to the shard that failed.
+    last_failed_tag: Mutex<KeyId>,
+    /// Dropping it ends the task.
+    watcher: OnceLock<JoinSet<()>>,
+}
+
+/// The jobs of one script call, and the place of each in its batch.
+struct Group {
+    jobs: Vec<Job>,
+    places: Vec<usize>,
+}
+
+impl RedisDriver {
+    pub(super) fn new(name: String, deployment: Deployment, settings: Settings) -> Self {
+        let (honours_hash_tags, last_failed_tag, watcher) = Default::default();
+        let deployment = Arc::new(deployment);
+        Self { name, deployment, settings, honours_hash_tags, last_failed_tag, watcher }
+    }
+
+    /// `None` if one script may touch any keys.
+    pub(super) fn sharing(&self) -> Option<Sharing> {
+        #[cfg(feature = "redis-cluster")]
+        if self.deployment.cluster().is_some() {
+            // Not their slot: while that moves, a call fails if any two of its keys are apart.
+            return Some(Sharing::Key);
+        }
+        let honours_hash_tags = self.honours_hash_tags.load(Relaxed);
+        let sharing = if honours_hash_tags { Sharing::Key } else { Sharing::Counter };
+        self.settings.is_sharded.then_some(sharing)
+    }
+
+    fn caller(&self) -> Caller<'_> {
+        Caller { deployment: &self.deployment, settings: &self.settings }
+    }
+
+    fn groups(&self, requests: &[Request]) -> Vec<Group> {
+        let job = |request: &Request| {
+            Job::new(&self.settings.prefix, request.iter().map(OwnedCheck::as_check))
+        };
+        let Some(sharing) = self.sharing() else {
+            let places = (0..requests.len()).collect();
+            return vec![Group { jobs: requests.iter().map(job).collect(), places }];
+        };
+        let (mut groups, mut numbers) = (Vec::new(), HashMap::with_capacity(requests.len()));
+        for (place, request) in requests.iter().enumerate() {
+            let number = *numbers.entry(sharing.of(&request[0].as_check())).or_insert_with(|| {
+                groups.push(Group { jobs: Vec::with_capacity(1), places: Vec::with_capacity(1) });
+                groups.len() - 1
+            });
+            groups[number].jobs.push(job(request));
+            groups[number].places.push(place);
+        }
+        groups
+    }
+
+    /// Writes on the partition, and returns the round trip.
+    #[cfg_attr(not(feature = "redis-cluster"), allow(unused_variables))]
+    async fn write(&self, node: &Arc<Node>, partition: usize) -> Result<Duration, Error> {
+        let tag = *self.last_failed_tag.lock().unwrap_or_else(PoisonError::into_inner);
+        #[cfg(feature = "redis-cluster")]
+        let tag = self.deployment.cluster().map_or(tag, |cluster| cluster.tag_on(partition));
+        let (job, started) = ([Job::probe(&self.settings.prefix, tag)], Instant::now());
+        self.caller().call(node, Script::InFull, &job).await.answers.remove(0).remove(0)?;
+        Ok(started.elapsed())
+    }
+
+    async fn check_routing(&self, node: &Node) -> Result<(), Error> {
+        #[cfg(feature = "redis-cluster")]
+        if self.deployment.cluster().is_some() {
+            return Ok(());
+        }
+        let Settings { prefix, is_sharded, .. } = &self.settings;
+        let tags = if *is_sharded { HashTags::Same } else { HashTags::Different };
+        let together = routing::stay_together(tags, node, prefix, self.caller().time_limit()).await;
+        let together = match together {
+            // Slots are enforced, and not by hash tag.
+            Err(cause) if *is_sharded && cause.code() == Some("CROSSSLOT") => false,
+            together => together.map_err(|cause| node.failed(cause))?,
+        };
+        if !together && !is_sharded {
+            return Err(Error::unavailable(format!(
+                "{node} sends a script to the shard of its first key, as twemproxy and Envoy do, \
+                 which would miscount; use the sharded mode, `RedisBuilder::sharded`"
+            )));
+        }
+        self.honours_hash_tags.store(together, Relaxed);
+        Ok(())
+    }
+}
+
+impl Driver for RedisDriver {
+    fn partitions(&self) -> usize {
+        #[cfg(feature = "redis-cluster")]
+        if let Some(cluster) = self.deployment.cluster() {
+            return cluster.shards();
+        }
+        1
+    }
+
+    #[cfg_attr(not(feature = "redis-cluster"), allow(unused_variables))]
+    fn partition_of(&self, key: &Key) -> usize {
+        #[cfg(feature = "redis-cluster")]
+        if let Some(cluster) = self.deployment.cluster() {
+            return cluster.shard_of(key);
+        }
+        0
+    }
+
+    async fn connect(&self, partition: usize) -> Result<(), Error> {
+        self.deployment.connect(partition).await.map(drop)
+    }
+
+    async fn probe(&self, partition: usize) -> Result<Duration, Error> {
+        self.watcher.get_or_init(|| {
+            let (deployment, mut watcher) = (self.deployment.clone(), JoinSet::new());
+            watcher.spawn(async move { deployment.watch().await });
+            watcher
+        });
+        // The shard may have a new primary.
+        #[cfg(feature = "redis-cluster")]
+        if let Some(cluster) = self.deployment.cluster() {
+            cluster.refresh().await?;
+        }
+        let node = self.deployment.connect(partition).await?;
+        let (written, routed) = join(self.write(&node, partition), self.check_routing(&node)).await;
+        written.and_then(|round_trip| routed.map(|()| round_trip))
+    }
+
+    async fn run(&self, partition: usize, requests: &[Request]) -> Result<Reply, Disconnected> {
+        let (node, caller) = (self.deployment.node(partition).ok_or(Disconnected)?, self.caller());
+        let groups = self.groups(requests);
+        let mut commands = Pipeline::with_capacity(groups.len());
+        for group in &groups {
+            commands.add_command(caller.command(Script::ByHash, &group.jobs));
+        }
+        let mut values = node.send(&commands).await?.map(Vec::into_iter);
+
+        let mut whole = Reply { answers: vec![Answers::new(); requests.len()], has_written: false };
+        let mut accept = |group: &Group, reply: Reply| {
+            if self.settings.is_sharded && reply.answers[0][0].is_err() {
+                let tag = group.jobs[0].steps[0].check.key.id();
+                *self.last_failed_tag.lock().unwrap_or_else(PoisonError::into_inner) = tag;
+            }
+            whole.has_written |= reply.has_written;
+            for (&place, answers) in group.places.iter().zip(reply.answers) {
+                whole.answers[place] = answers;
+            }
+        };
+        let (mut refused, mut recoveries) = (Vec::new(), Vec::new());
+        for group in &groups {
+            let value = values.as_mut().map(|values| values.next().unwrap_or(redis::Value::Nil));
+            match value.map_err(|cause| cause.clone()).and_then(node::read) {
+                Ok(bytes) => accept(group, call::read(&node, Ok(bytes), &group.jobs)),
+                Err(refusal) => {
+                    refused.push(group);
+                    recoveries.push(caller.recover(&node, refusal, &group.jobs));
+                }
+            }
+        }
+        for (group, reply) in refused.into_iter().zip(join_all(recoveries).await) {
+            accept(group, reply);
+        }
+        Ok(whole)
+    }
+}
+
+impl fmt::Display for RedisDriver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}

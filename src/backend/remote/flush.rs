@@ -1,0 +1,40 @@
+//! Waiting for the work that began before a flush, and for none that began after it.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::watch;
+
+/// Holds up every flush that begins while it lives.
+pub(super) type FlushGuard = watch::Receiver<()>;
+
+/// A channel for each stretch of time between flushes. It closes when its last guard is dropped.
+#[derive(Debug, Default)]
+pub(super) struct Unflushed(Mutex<Stretches>);
+
+#[derive(Debug, Default)]
+struct Stretches {
+    current: watch::Sender<()>,
+    earlier: Vec<watch::Sender<()>>,
+}
+
+impl Unflushed {
+    pub(super) fn guard(&self) -> FlushGuard {
+        self.stretches().current.subscribe()
+    }
+
+    pub(super) async fn wait(&self) {
+        let unfinished = {
+            let Stretches { current, earlier } = &mut *self.stretches();
+            earlier.push(std::mem::take(current));
+            earlier.retain(|stretch| !stretch.is_closed());
+            earlier.clone()
+        };
+        for stretch in unfinished {
+            stretch.closed().await;
+        }
+    }
+
+    fn stretches(&self) -> MutexGuard<'_, Stretches> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

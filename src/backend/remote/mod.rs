@@ -1,0 +1,137 @@
+//! All that backends which answer later, and may fail, have in common.
+//!
+//! A limiter holds a [`RemoteCounters`], which repeats recent denials and hands the rest to a [`Transport`].
+//! The usual transport is the `pipeline`, which sends batches through the backend's driver.
+
+pub(crate) mod answer;
+mod denial_cache;
+mod flush;
+mod monitor;
+#[cfg(feature = "redis")]
+mod pipeline;
+mod records;
+
+use std::{fmt, sync::Arc};
+
+pub(crate) use answer::{Answer, Answers, Failure, Pending, Settling};
+pub(crate) use monitor::Monitor;
+#[cfg(feature = "redis")]
+pub(crate) use pipeline::{Disconnected, Driver, Job, Limits, Pipeline, Reply, Request};
+pub(crate) use records::Records;
+
+use crate::clock::{Clock, Micros};
+use crate::counter::{Check, Status, Statuses};
+use crate::error::Error;
+
+/// Carries checks to a backend. No method waits, and none needs a runtime.
+pub(crate) trait Transport: fmt::Debug + Send + Sync {
+    /// Starts on one request's checks. The answers come by the backend's deadline.
+    fn decide(&self, checks: &[Check<'_>]) -> Pending;
+
+    /// Starts on a refund or an unconditional charge, which goes ahead whether or not anyone waits.
+    fn settle(&self, check: Check<'_>) -> Settling;
+
+    /// Why the backend, or a part of it, is out of use.
+    fn outage(&self) -> Option<Error>;
+
+    /// How many decisions one caller may have under way, to use the distance and shed none.
+    fn useful_concurrency(&self) -> usize;
+
+    /// This process's best view of the backend's time.
+    fn clock(&self) -> &Clock;
+
+    fn records(&self) -> &Records;
+}
+
+/// A handle on a remote backend. Every limiter on one backend shares its state.
+#[derive(Clone, Debug)]
+pub(crate) struct RemoteCounters(Arc<dyn Transport>);
+
+impl RemoteCounters {
+    pub(crate) fn new(transport: Arc<dyn Transport>) -> Self {
+        Self(transport)
+    }
+
+    /// Adds the statuses and returns true, if the backend denied the checks less than `at_most` ago.
+    pub(crate) fn recall(
+        &self,
+        checks: &[Check<'_>],
+        at_most: Micros,
+        statuses: &mut Statuses,
+    ) -> bool {
+        let recalled =
+            self.0.records().denials.recall(checks, at_most, self.clock().now(), statuses);
+        if recalled.is_none() {
+            statuses.clear();
+        }
+        recalled.is_some()
+    }
+
+    /// The backend's last denial of this check, however old, while its wait lasts.
+    pub(crate) fn standing_denial(&self, check: &Check<'_>) -> Option<Status> {
+        self.0.records().denials.standing_denial(check, self.clock().now())
+    }
+
+    /// Asks the backend. If this is dropped, a reservation is given back and a charge still lands.
+    pub(crate) async fn decide(&self, checks: &[Check<'_>]) -> Answers {
+        let denials = &self.0.records().denials;
+        let before = denials.before_asking(checks, self.clock().now());
+        let mut asking = Asking { remote: self, checks, pending: self.0.decide(checks) };
+        let answers = (&mut asking.pending).await;
+        let answers = answers.unwrap_or_else(|_| Failure::unanswered().for_each_of(checks.len()));
+        denials.learn(before, checks, &answers, self.clock());
+        answers
+    }
+
+    /// Queues a refund or an unconditional charge at once. The future only waits for it.
+    pub(crate) fn settle(
+        &self,
+        check: Check<'_>,
+    ) -> impl Future<Output = Answer> + Send + Sync + use<> {
+        self.0.records().denials.forget(check.counter());
+        answer::settled(self.0.settle(check))
+    }
+
+    /// Waits for the settlements that are under way.
+    pub(crate) async fn flush(&self) -> Result<(), Error> {
+        let Records { unflushed, monitor, .. } = self.0.records();
+        let lost_before = monitor.lost_settlements();
+        unflushed.wait().await;
+        monitor.last_loss().filter(|_| monitor.lost_settlements() > lost_before).map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn outage(&self) -> Option<Error> {
+        self.0.outage()
+    }
+
+    pub(crate) fn useful_concurrency(&self) -> usize {
+        self.0.useful_concurrency()
+    }
+
+    pub(crate) fn monitor(&self) -> &Monitor {
+        &self.0.records().monitor
+    }
+
+    #[inline]
+    pub(crate) fn clock(&self) -> &Clock {
+        self.0.clock()
+    }
+}
+
+/// Covers a caller that leaves after its answers were sent. The transport covers one that left before.
+struct Asking<'a> {
+    remote: &'a RemoteCounters,
+    checks: &'a [Check<'a>],
+    pending: Pending,
+}
+
+impl Drop for Asking<'_> {
+    fn drop(&mut self) {
+        self.pending.close();
+        if let Ok(answers) = self.pending.try_recv() {
+            for refund in answer::refunds_if_cancelled(self.checks, &answers) {
+                drop(self.remote.settle(refund));
+            }
+        }
+    }
+}

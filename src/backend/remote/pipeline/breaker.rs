@@ -1,0 +1,134 @@
+//! Whether a partition is connected, and whether it is worth waiting for.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use futures_util::future::{BoxFuture, FutureExt};
+
+use super::driver::Driver;
+use crate::error::Error;
+
+/// One failure may be a lost packet. This many in a row are an outage.
+const FAILURES_TO_OPEN: u32 = 3;
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Breaker {
+    state: State,
+    failures_in_a_row: u32,
+}
+
+enum State {
+    Connected,
+    /// It connects again when there is work.
+    Disconnected,
+    Connecting(BoxFuture<'static, Result<(), Error>>),
+    /// At the start, and in an outage.
+    AwaitingProbe {
+        at: Instant,
+    },
+    Probing {
+        since: Instant,
+        probe: BoxFuture<'static, Result<Duration, Error>>,
+    },
+}
+
+/// How an attempt to connect ended.
+pub(super) enum Attempt {
+    Connected,
+    ConnectionFailed(Error),
+    /// With the probe's round trip.
+    Proved(Duration),
+    ProbeFailed(Error),
+}
+
+impl Breaker {
+    pub(super) fn new(is_proved: bool) -> Self {
+        let unproved = State::AwaitingProbe { at: Instant::now() };
+        Self { state: if is_proved { State::Connected } else { unproved }, failures_in_a_row: 0 }
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        matches!(self.state, State::Connected)
+    }
+
+    pub(super) fn is_attempting(&self) -> bool {
+        matches!(self.state, State::Connecting(_) | State::Probing { .. })
+    }
+
+    pub(super) fn next_probe(&self) -> Option<Instant> {
+        if let State::AwaitingProbe { at } = self.state { Some(at) } else { None }
+    }
+
+    /// Starts to connect or to probe, if that is due.
+    pub(super) fn attempt(&mut self, driver: &Arc<impl Driver>, partition: usize, has_work: bool) {
+        match self.state {
+            State::Disconnected if has_work => {
+                let driver = driver.clone();
+                self.state =
+                    State::Connecting(async move { driver.connect(partition).await }.boxed());
+            }
+            State::AwaitingProbe { at } if at <= Instant::now() => {
+                let driver = driver.clone();
+                let probe = async move { driver.probe(partition).await }.boxed();
+                self.state = State::Probing { since: Instant::now(), probe };
+            }
+            _ => {}
+        }
+    }
+
+    /// A probe that took longer than `good_enough` proves nothing.
+    pub(super) fn poll_attempt(
+        &mut self,
+        cx: &mut Context<'_>,
+        good_enough: Duration,
+        too_slow: impl FnOnce() -> Error,
+    ) -> Poll<Attempt> {
+        let (state, attempt) = match &mut self.state {
+            State::Connecting(connect) => match ready!(connect.poll_unpin(cx)) {
+                Ok(()) => (State::Connected, Attempt::Connected),
+                Err(error) => (State::Disconnected, Attempt::ConnectionFailed(error)),
+            },
+            State::Probing { since, probe } => match ready!(probe.poll_unpin(cx)) {
+                Ok(round_trip) if round_trip <= good_enough => {
+                    self.failures_in_a_row = 0;
+                    (State::Connected, Attempt::Proved(round_trip))
+                }
+                result => {
+                    let error = result.err().unwrap_or_else(too_slow);
+                    (
+                        State::AwaitingProbe { at: *since + PROBE_INTERVAL },
+                        Attempt::ProbeFailed(error),
+                    )
+                }
+            },
+            _ => return Poll::Pending,
+        };
+        self.state = state;
+        Poll::Ready(attempt)
+    }
+
+    /// Only a write ends a run of failures, since a replica or a full server still answers reads.
+    pub(super) fn record_write(&mut self) {
+        self.failures_in_a_row = 0;
+    }
+
+    /// The connection was found closed, which is no failure.
+    pub(super) fn record_disconnection(&mut self) {
+        if self.is_connected() {
+            self.state = State::Disconnected;
+        }
+    }
+
+    /// Any failure may mean that the address now leads elsewhere, so the connection is replaced.
+    /// Returns whether this makes an outage.
+    pub(super) fn record_failure(&mut self) -> bool {
+        self.record_disconnection();
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
+        let is_outage = self.failures_in_a_row >= FAILURES_TO_OPEN;
+        if is_outage && matches!(self.state, State::Disconnected | State::Connecting(_)) {
+            self.state = State::AwaitingProbe { at: Instant::now() };
+        }
+        is_outage
+    }
+}

@@ -1,0 +1,110 @@
+//! How much may be in flight: enough to fill the way to the backend and back, and so little more that
+//! the excess of an overload waits here, where it can be shed, and not in the backend.
+//!
+//! The spare time is the deadline less the bare round trip. The window grows while replies are late
+//! by less than an eighth of that. One that is late by more than a quarter shows how fast the backend
+//! works, and the window is cut to what it can do in time.
+
+use std::time::Duration;
+
+/// Keeps a call under a millisecond of the backend's time, for the sake of its other clients. A batch
+/// closes with the request that reaches this.
+const MAX_BATCH: usize = 128;
+/// One small call at a time.
+const MIN_SIZE: usize = 16;
+const MAX_SIZE: usize = 1 << 15;
+/// More would cost the backend more, and save each request little of a round trip.
+const SMALL_CALLS_IN_FLIGHT: u32 = 16;
+const TIMER_TICK: Duration = Duration::from_millis(1);
+/// What a check is taken to cost the backend, until replies show otherwise.
+const ASSUMED_MICROS_PER_CHECK: u128 = 15;
+
+pub(super) struct Window {
+    deadline: Duration,
+    /// In checks.
+    size: usize,
+    /// The round trip when nothing waits in the backend.
+    bare_round_trip: Duration,
+    latest_round_trip: Duration,
+}
+
+/// What one reply shows.
+pub(super) struct Sample {
+    pub(super) round_trip: Duration,
+    pub(super) checks: usize,
+    /// The checks that were in flight already when the call was sent.
+    pub(super) ahead: usize,
+    /// The checks that are in flight or queued now, this call's among them.
+    pub(super) demand: usize,
+}
+
+/// What is on the way, and two batches: the backend runs one while this process answers the last and
+/// gathers the next.
+pub(super) fn initial_size(round_trip: Duration) -> usize {
+    let on_the_way = round_trip.as_micros() / ASSUMED_MICROS_PER_CHECK;
+    (2 * MAX_BATCH + on_the_way as usize).min(MAX_SIZE)
+}
+
+impl Window {
+    pub(super) fn new(deadline: Duration, round_trip: Duration) -> Self {
+        let mut window =
+            Self { deadline, size: 0, bare_round_trip: round_trip, latest_round_trip: round_trip };
+        window.set_bare_round_trip(round_trip);
+        window.size = initial_size(window.bare_round_trip);
+        window
+    }
+
+    /// Some time is always left spare, so that something is sent and a better time can be seen.
+    fn set_bare_round_trip(&mut self, round_trip: Duration) {
+        self.bare_round_trip = round_trip.min(self.deadline * 9 / 10);
+    }
+
+    pub(super) fn batch_size(&self) -> usize {
+        (self.size / 2).clamp(MIN_SIZE, MAX_BATCH)
+    }
+
+    pub(super) fn has_room(&self, in_flight: usize) -> bool {
+        in_flight + self.batch_size() <= self.size
+    }
+
+    /// How long after one call a batch that is not full may follow it. `None` if a reply will come
+    /// sooner than a timer could.
+    pub(super) fn call_spacing(&self) -> Option<Duration> {
+        let spacing = (self.latest_round_trip / SMALL_CALLS_IN_FLIGHT).min(self.spare_time() / 8);
+        (self.latest_round_trip >= 2 * TIMER_TICK).then_some(spacing)
+    }
+
+    pub(super) fn bare_round_trip(&self) -> Duration {
+        self.bare_round_trip
+    }
+
+    pub(super) fn spare_time(&self) -> Duration {
+        self.deadline - self.bare_round_trip
+    }
+
+    /// A decision that has waited for longer than this would be answered too late.
+    pub(super) fn longest_wait(&self, in_flight: usize) -> Duration {
+        let expected = if in_flight == 0 { self.bare_round_trip } else { self.latest_round_trip };
+        let spare = self.spare_time();
+        // One slow reply does not shed what has only just come.
+        self.deadline.saturating_sub(expected + spare / 4).max(spare / 4)
+    }
+
+    pub(super) fn learn(&mut self, Sample { round_trip, checks, ahead, demand }: Sample) {
+        self.latest_round_trip = round_trip;
+        // Only a small call on an empty line shows that the backend has moved further away.
+        if round_trip < self.bare_round_trip || (ahead == 0 && checks <= MIN_SIZE) {
+            self.set_bare_round_trip(round_trip);
+        }
+        let lateness = round_trip.saturating_sub(self.bare_round_trip);
+        if lateness > self.spare_time() / 4 {
+            let wanted = self.bare_round_trip + self.spare_time() / 5;
+            let done_in_time = (ahead + checks) as f64 * wanted.div_duration_f64(round_trip);
+            self.size = self.size.min(done_in_time as usize).max(MIN_SIZE);
+        } else if ahead == 0 && demand <= MIN_SIZE {
+            self.size = self.size.max(initial_size(self.bare_round_trip));
+        } else if lateness < self.spare_time() / 8 && !self.has_room(demand) {
+            self.size = (self.size + checks).min(MAX_SIZE);
+        }
+    }
+}

@@ -1,0 +1,326 @@
+//! The task that sends one partition's queue in batches, and keeps its deadlines.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use tokio::time::Sleep;
+
+use super::breaker::{Attempt, Breaker};
+use super::calls::{Call, Calls, Ending, InFlight};
+use super::driver::{Disconnected, Driver, Reply};
+use super::job::Job;
+use super::queue::Queue;
+use super::window::{Sample, Window};
+use crate::backend::remote::{Answers, Failure, Records};
+use crate::error::Error;
+
+/// Past this many calls in flight, a batch that is not full waits for more to join it.
+const EAGER_CALLS: usize = 2;
+
+pub(super) struct Worker<D> {
+    driver: Arc<D>,
+    partition: usize,
+    queue: Arc<Queue>,
+    records: Arc<Records>,
+    deadline: Duration,
+    breaker: Breaker,
+    window: Window,
+    calls: Calls,
+    last_reply: Option<Instant>,
+    /// Since when the partition has had work, and has neither answered nor failed.
+    silent_since: Option<Instant>,
+}
+
+/// Whether a batch that is not full waits.
+enum Gathering {
+    No,
+    UntilReply,
+    Until(Instant),
+}
+
+impl<D: Driver> Worker<D> {
+    /// Without the round trip of a probe, it begins with one.
+    pub(super) fn new(
+        (driver, partition): (Arc<D>, usize),
+        queue: Arc<Queue>,
+        records: Arc<Records>,
+        deadline: Duration,
+        round_trip: Option<Duration>,
+    ) -> Self {
+        Self {
+            driver,
+            partition,
+            queue,
+            records,
+            deadline,
+            breaker: Breaker::new(round_trip.is_some()),
+            window: Window::new(deadline, round_trip.unwrap_or_default()),
+            calls: Calls::new(deadline),
+            last_reply: None,
+            silent_since: None,
+        }
+    }
+
+    /// Ends when the backend's last handle is gone, and all that was queued is done.
+    pub(super) async fn run(mut self) {
+        let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
+        while !self.is_done() {
+            poll_fn(|cx| self.poll_anything_to_do(cx, timer.as_mut())).await;
+            // The sockets are read between this look and acting on it. So a reply that came while this
+            // process was paused is not taken for silence, and a connection that closed before a job
+            // came is known to be closed.
+            let (now, has_jobs) = (Instant::now(), self.queue.state().len() > 0);
+            tokio::task::yield_now().await;
+            poll_fn(|cx| {
+                self.take_endings(cx);
+                self.keep_deadlines(now);
+                if has_jobs {
+                    self.send(cx);
+                }
+                self.watch_connection();
+                Poll::Ready(())
+            })
+            .await;
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        let queue = self.queue.state();
+        queue.is_closed && queue.len() == 0 && self.calls.is_empty()
+    }
+
+    fn poll_anything_to_do(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut timer: Pin<&mut Sleep>,
+    ) -> Poll<()> {
+        if self.take_endings(cx) {
+            return Poll::Ready(());
+        }
+        let (length, time) = self.wake_at();
+        if self.queue.poll_length(length, cx).is_ready() || self.is_done() {
+            return Poll::Ready(());
+        }
+        let Some(time) = time.map(Into::into) else { return Poll::Pending };
+        // Waking early now and then is cheaper than moving the timer for each call.
+        if timer.is_elapsed() || time < timer.deadline() {
+            timer.as_mut().reset(time);
+        }
+        timer.poll(cx)
+    }
+
+    /// The length of the queue, and the time, at which there is something to do.
+    fn wake_at(&self) -> (usize, Option<Instant>) {
+        let (in_flight, queue) = (self.calls.in_flight(), self.queue.state());
+        let (length, send_at) = if self.may_send(in_flight) {
+            match self.gathering(in_flight) {
+                Gathering::UntilReply => (self.window.batch_size(), None),
+                Gathering::Until(at) if queue.len() > 0 => (self.window.batch_size(), Some(at)),
+                _ => (1, None),
+            }
+        } else {
+            // The first job starts a connection, or the timing of one.
+            (if self.silent_since.is_none() { 1 } else { usize::MAX }, None)
+        };
+        let deadlines = [queue.oldest_decision(), self.silent_since];
+        let deadlines = deadlines.map(|since| since.map(|since| since + self.deadline));
+        let others = [send_at, self.calls.next_expiry(), self.breaker.next_probe()];
+        (length, deadlines.into_iter().chain(others).flatten().min())
+    }
+
+    fn may_send(&self, in_flight: InFlight) -> bool {
+        self.breaker.is_connected() && self.window.has_room(in_flight.checks)
+    }
+
+    fn gathering(&self, in_flight: InFlight) -> Gathering {
+        match in_flight.last_sent.filter(|_| in_flight.calls >= EAGER_CALLS) {
+            None => Gathering::No,
+            Some(last_sent) => match self.window.call_spacing() {
+                Some(spacing) => Gathering::Until(last_sent + spacing),
+                None => Gathering::UntilReply,
+            },
+        }
+    }
+
+    fn send(&mut self, cx: &mut Context<'_>) {
+        while let Some(batch) = self.next_batch() {
+            self.calls.start(self.driver.clone(), self.partition, batch);
+            // A closed connection shows at once, before the next batch is taken.
+            self.take_endings(cx);
+        }
+    }
+
+    fn watch_connection(&mut self) {
+        let has_work = self.queue.state().len() > 0 || self.calls.in_flight().calls > 0;
+        self.breaker.attempt(&self.driver, self.partition, has_work);
+        if has_work {
+            self.silent_since.get_or_insert_with(Instant::now);
+        } else if !self.breaker.is_attempting() {
+            self.silent_since = None;
+        }
+    }
+
+    fn next_batch(&mut self) -> Option<Vec<Job>> {
+        let (in_flight, now) = (self.calls.in_flight(), Instant::now());
+        if !self.may_send(in_flight) {
+            return None;
+        }
+        let is_gathering = match self.gathering(in_flight) {
+            Gathering::No => false,
+            Gathering::UntilReply => true,
+            Gathering::Until(at) => now < at,
+        };
+        let (size, mut queue) = (self.window.batch_size(), self.queue.state());
+        if is_gathering && queue.len() < size {
+            return None;
+        }
+        let too_late = queue.take_older_than(self.window.longest_wait(in_flight.checks), now);
+        let batch = queue.take_batch(size, now.checked_sub(self.window.spare_time() / 4));
+        drop(queue);
+        if !too_late.is_empty() {
+            self.queue.refuse(too_late, &self.cause_of_delay(now), &self.records);
+        }
+        (!batch.is_empty()).then_some(batch)
+    }
+
+    fn keep_deadlines(&mut self, now: Instant) {
+        let expired = self.queue.state().take_older_than(self.deadline, now);
+        if !expired.is_empty() || self.calls.next_expiry().is_some_and(|at| at <= now) {
+            let failure = self.cause_of_delay(now);
+            self.queue.refuse(expired, &failure, &self.records);
+            self.calls.expire(now, &failure, &self.records);
+        }
+        if self.silent_since.is_some_and(|since| since + self.deadline <= now) {
+            self.fail(silence(&*self.driver, self.deadline));
+        }
+    }
+
+    /// A partition that keeps answering is well, however much waits for it.
+    fn cause_of_delay(&self, now: Instant) -> Failure {
+        if self.last_reply.is_some_and(|heard| now < heard + self.deadline * 3 / 4) {
+            return Failure::Overloaded;
+        }
+        Failure::Down(silence(&*self.driver, self.deadline))
+    }
+
+    /// Deals with the calls and the attempt to connect that have ended, and says whether any had.
+    fn take_endings(&mut self, cx: &mut Context<'_>) -> bool {
+        let mut has_any_ended = false;
+        while let Poll::Ready((call, jobs, ending)) = self.calls.poll_ended(cx) {
+            self.end_call(&call, jobs, ending);
+            has_any_ended = true;
+        }
+        let too_slow = || silence(&*self.driver, self.deadline);
+        if let Poll::Ready(attempt) = self.breaker.poll_attempt(cx, self.deadline, too_slow) {
+            self.end_attempt(attempt);
+            has_any_ended = true;
+        }
+        has_any_ended
+    }
+
+    fn end_call(
+        &mut self,
+        call: &Call,
+        jobs: impl DoubleEndedIterator<Item = Job>,
+        ending: Ending,
+    ) {
+        let reply = match ending {
+            Some(Ok(reply)) => reply,
+            Some(Err(Disconnected)) => {
+                self.queue.state().put_back(jobs);
+                return self.breaker.record_disconnection();
+            }
+            None => {
+                let failure = Failure::Down(silence(&*self.driver, self.deadline));
+                let lost = |job: Job| (failure.for_each_of(job.request.len()), job);
+                return self.finish(jobs.map(lost));
+            }
+        };
+        if !call.is_abandoned {
+            self.learn(call, &reply);
+        }
+        self.finish(reply.answers.into_iter().zip(jobs));
+    }
+
+    fn finish(&self, answered: impl Iterator<Item = (Answers, Job)>) {
+        for refund in answered.flat_map(|(answers, job)| job.finish(answers, &self.records)) {
+            self.queue.push(refund, None, &self.records);
+        }
+    }
+
+    fn learn(&mut self, call: &Call, reply: &Reply) {
+        if let Some(Err(failure)) = reply.answers.iter().flatten().find(|answer| answer.is_err()) {
+            return self.fail(failure.clone().into());
+        }
+        if reply.has_written {
+            self.breaker.record_write();
+        }
+        let now = Instant::now();
+        (self.last_reply, self.silent_since) = (Some(now), None);
+        let (round_trip, mut queue) = (now - call.sent, self.queue.state());
+        let demand = call.checks + self.calls.in_flight().checks + queue.len();
+        let (checks, ahead) = (call.checks, call.ahead);
+        self.window.learn(Sample { round_trip, checks, ahead, demand });
+        queue.round_trip = self.window.bare_round_trip();
+    }
+
+    fn end_attempt(&mut self, attempt: Attempt) {
+        self.silent_since = None;
+        match attempt {
+            Attempt::Connected => {}
+            Attempt::ConnectionFailed(error) => {
+                self.refuse_decisions(&error);
+                self.fail(error);
+            }
+            Attempt::Proved(round_trip) => {
+                self.window = Window::new(self.deadline, round_trip);
+                self.queue.state().round_trip = round_trip;
+                if self.queue.state().outage.take().is_some() {
+                    self.records.monitor.outage_ended();
+                }
+            }
+            Attempt::ProbeFailed(error) => self.begin_outage(error),
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        (self.last_reply, self.silent_since) = (None, None);
+        self.calls.abandon();
+        if self.breaker.record_failure() {
+            self.begin_outage(error);
+        }
+    }
+}
+
+impl<D> Worker<D> {
+    /// Nothing from an outage is kept to be replayed.
+    fn begin_outage(&self, error: Error) {
+        if self.queue.state().outage.replace(error.clone()).is_none() {
+            self.records.monitor.outage_began(&error);
+        }
+        self.refuse_decisions(&error);
+        let settlements = self.queue.state().take_settlements();
+        self.queue.refuse(settlements, &Failure::Down(error), &self.records);
+    }
+
+    fn refuse_decisions(&self, error: &Error) {
+        let decisions = self.queue.state().take_older_than(Duration::ZERO, Instant::now());
+        self.queue.refuse(decisions, &Failure::Down(error.clone()), &self.records);
+    }
+}
+
+/// If a driver panics, callers must not wait for a worker that is gone.
+impl<D> Drop for Worker<D> {
+    fn drop(&mut self) {
+        if !self.queue.state().is_closed {
+            self.begin_outage(Failure::unanswered().into());
+        }
+    }
+}
+
+fn silence(driver: &impl Driver, deadline: Duration) -> Error {
+    Error::unavailable(format!("{driver} did not answer within {deadline:?}"))
+}

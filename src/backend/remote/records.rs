@@ -1,0 +1,20 @@
+//! What this process keeps about one backend.
+
+use super::denial_cache::DenialCache;
+use super::flush::Unflushed;
+use super::monitor::Monitor;
+
+#[derive(Debug)]
+pub(crate) struct Records {
+    pub(super) denials: DenialCache,
+    pub(super) unflushed: Unflushed,
+    pub(crate) monitor: Monitor,
+}
+
+impl Records {
+    /// `backend` is its name in the log.
+    pub(crate) fn new(backend: String) -> Self {
+        let monitor = Monitor::new(backend);
+        Self { denials: DenialCache::new(), unflushed: Unflushed::default(), monitor }
+    }
+}

@@ -1,0 +1,27 @@
+//! The names of the crate's metrics, and their descriptions.
+
+use metrics::{Unit, describe_counter, describe_histogram};
+
+pub(crate) const DECISIONS: &str = "tower_quota_decisions_total";
+pub(crate) const FALLBACKS: &str = "tower_quota_fallbacks_total";
+pub(crate) const SHED: &str = "tower_quota_shed_total";
+pub(crate) const LOST_SETTLEMENTS: &str = "tower_quota_lost_settlements_total";
+pub(crate) const EVICTIONS: &str = "tower_quota_evictions_total";
+pub(crate) const BACKEND_SECONDS: &str = "tower_quota_backend_seconds";
+
+pub(crate) fn describe_all() {
+    for (name, help) in [
+        (DECISIONS, "Decisions, by limit and outcome."),
+        (FALLBACKS, "Decisions that the failure policy made in the backend's place, by limit."),
+        (SHED, "Requests that an overloaded backend had no time for."),
+        (LOST_SETTLEMENTS, "Refunds and late charges that the backend never confirmed."),
+        (EVICTIONS, "Live counters that were forgotten to stay under the cap in memory."),
+    ] {
+        describe_counter!(name, Unit::Count, help);
+    }
+    describe_histogram!(
+        BACKEND_SECONDS,
+        Unit::Seconds,
+        "The backend's time to answer, queueing included."
+    );
+}

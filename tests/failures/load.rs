@@ -1,0 +1,60 @@
+//! Requests at a set rate, whatever their answers take.
+
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+use tower_quota::{Charge, Decision, Limiter, RedisBackend, RedisBuilder};
+
+use crate::support::{Port, Relay, Server};
+
+/// The tests that need Redis's every answer in time run this many times slower than their case:
+/// the deadline and the distance are multiplied, and the rate divided. As much is then in flight, and a
+/// busy machine fails none. `scripts/bench` runs the cases as they are.
+pub(crate) const SLOWER: u32 = 5;
+pub(crate) const SLOW_DEADLINE: Duration = Duration::from_millis(200 * SLOWER as u64);
+
+/// A server behind a relay.
+pub(crate) struct Distant {
+    pub(crate) server: Server,
+    pub(crate) relay: Relay,
+}
+
+impl Distant {
+    pub(crate) fn at(round_trip: Duration) -> Self {
+        let server = Server::start();
+        let relay = Relay::start(Port::free(), server.port.number);
+        relay.set_round_trip(round_trip);
+        Self { server, relay }
+    }
+
+    pub(crate) fn backend(&self) -> RedisBuilder {
+        RedisBackend::builder(self.relay.port.url())
+    }
+
+    pub(crate) async fn slow_limiter(&self) -> Limiter {
+        Limiter::new(self.backend().deadline(SLOW_DEADLINE).connect().await.unwrap())
+    }
+}
+
+/// The decisions, in the order that they were asked for.
+pub(crate) async fn offer(
+    limiter: &Limiter,
+    per_second: u32,
+    time: Duration,
+    request: impl Fn(u32) -> Vec<Charge>,
+) -> Vec<Decision> {
+    let (started, mut requests) = (Instant::now(), JoinSet::new());
+    for number in 0..(f64::from(per_second) * time.as_secs_f64()) as u32 {
+        sleep_until(started + Duration::from_secs(number.into()) / per_second).await;
+        let (limiter, charges) = (limiter.clone(), request(number));
+        requests.spawn(async move { (number, limiter.check_all(charges).await) });
+    }
+    let mut decisions = requests.join_all().await;
+    decisions.sort_by_key(|(number, _)| *number);
+    decisions.into_iter().map(|(_, decision)| decision).collect()
+}
+
+pub(crate) fn fallbacks(decisions: &[Decision]) -> usize {
+    decisions.iter().filter(|decision| decision.is_fallback()).count()
+}
