@@ -41,7 +41,7 @@ impl Node {
         Self { name, source, connection: ArcSwapOption::empty(), dialing: Default::default() }
     }
 
-    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
+    #[cfg(feature = "redis-cluster")]
     pub(super) fn has_connection(&self) -> bool {
         self.connection.load().is_some()
     }
