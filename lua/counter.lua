@@ -39,15 +39,26 @@ local decide_repeats = has_repeats == 1 and
     return value .. pack_bytes('<H', fits and fitting or 0), changed, expires
   end
 
+-- The quota has a lockout only if the refund is to lift one.
 local refund = has_refunds == 1 and
   function(quota, units, ticket, value, generation, written, locked_until, at)
     local is_ours = ticket.generation == generation and ticket.at <= written
     if not is_ours then return value end
     local refunded, unused_from = quota.algorithm.give_back(value, quota, units, at, ticket)
+    if quota.lockout > 0 then return lock_until(0, quota, refunded) end
     return refunded, math.max(unused_from, locked_until)
   end
 
 -- The latest end wins. The counter is stored even if nothing is used.
-local function pause(quota, length, value, _, _, locked_until, at)
+local function pause(quota, length, value, generation, _, locked_until, at)
+  -- A pause is stored as a lockout is, so void the tickets that could lift one.
+  if quota.lockout > 0 then
+    generation = (generation + 1) % 2 ^ 32
+    if type(value) == 'table' then
+      value.generation = generation
+    else
+      value = pack_bytes('<I4', generation) .. value:sub(5)
+    end
+  end
   return lock_until(math.max(locked_until, at + length), quota, value)
 end

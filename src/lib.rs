@@ -84,15 +84,15 @@ pub use backend::{Backend, MemoryBackend};
 #[cfg(feature = "redis")]
 pub use backend::{RedisBackend, RedisBuilder, RedisCredentials};
 pub use clock::{Clock, ManualClock};
-pub use decision::{Decision, Denial, Outcome};
+pub use decision::{Decision, Denial, Outcome, Verdict};
 pub use error::Error;
 pub use identity::{Key, KeyId};
 pub use layer::{Allowance, Count, OnMissingKey, Rule};
 pub use layer::{RateLimit, RateLimitLayer, RateLimitLayerBuilder, ResponseBody, ResponseFuture};
 pub use limit::{Charge, Limit, OnFailure};
-pub use limiter::{Admission, Health, Limiter, LimiterBuilder, Receipt, Settlement};
+pub use limiter::{Admission, Health, Limiter, LimiterBuilder, Meter, Receipt, Settlement};
 pub use quota::{Algorithm, Quota};
-pub use response::{HeaderStyle, ResponseStatus};
+pub use response::{HeaderStyle, Refusal, ResponseStatus};
 
 /// Lets the fuzzer reach the reader of Redis's replies.
 #[cfg(all(feature = "redis", fuzzing))]

@@ -7,7 +7,9 @@ use futures_util::FutureExt;
 use http::{Request, Response};
 use tower::{Layer, Service, service_fn};
 use tower_quota::test_util::RequestExt;
-use tower_quota::{Algorithm, HeaderStyle, Limit, Limiter, ManualClock, MemoryBackend, Quota};
+use tower_quota::{
+    Algorithm, Charge, HeaderStyle, Limit, Limiter, ManualClock, MemoryBackend, Quota,
+};
 use tower_quota::{RateLimitLayer, Rule, key};
 
 const CONSTANT_STATE: [Algorithm; 4] = [
@@ -65,4 +67,20 @@ fn a_key_takes_under_100_bytes_however_long() {
     };
     let bytes = allocation_counter::measure(fill).bytes_current / i64::from(KEYS);
     assert!(bytes < 100, "{bytes}");
+}
+
+#[test]
+fn a_key_takes_56_bytes_at_most_or_94_with_a_receipt() {
+    const KEYS: u32 = 200_000;
+    for (algorithm, has_receipt) in CONSTANT_STATE.into_iter().zip([true, false, true, false]) {
+        let limit = Limit::new("limit", Quota::per_day(9).with_algorithm(algorithm)).unwrap();
+        let limiter = limiter();
+        let charge = |key| match has_receipt {
+            true => limiter.reserve([Charge::new(&limit, key)]).now_or_never().unwrap().is_ok(),
+            false => limiter.check_sync(&limit, key).unwrap().is_admitted(),
+        };
+        let filled = allocation_counter::measure(|| assert!((0..KEYS).all(charge)));
+        let bytes = filled.bytes_current / i64::from(KEYS);
+        assert!(bytes <= if has_receipt { 94 } else { 56 }, "{algorithm}: {bytes}");
+    }
 }

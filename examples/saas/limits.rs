@@ -33,22 +33,18 @@ pub(crate) fn layer(limiter: Limiter) -> Result<RateLimitLayer, Error> {
         )
         .rule(
             per_account("tokens", Quota::per_day(2_500))
-                .when(|request| request.uri.path() == "/complete")
+                .route("/complete")
                 .cost_from(|_| ESTIMATED_TOKENS)
-                .with_receipt(),
+                .metered(),
         )
         .rule(
             Rule::new("logins-by-address", Quota::per_hour(10), address)
-                .when(|request| request.uri.path() == "/login")
+                .route("/login")
                 .count(Count::failures())
                 .lockout(LOCKOUT),
         )
         // On trial: it reports whom it would have refused.
-        .rule(
-            per_account("reports", Quota::per_minute(3))
-                .when(|request| request.uri.path() == "/reports")
-                .shadow(),
-        )
+        .rule(per_account("reports", Quota::per_minute(3)).route("/reports").shadow())
         .build()
 }
 

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json, body::Body, extract::State, http::StatusCode};
 use futures_util::stream;
-use tower_quota::{Admission, Charge, Denial, Limit, Limiter, Receipt};
+use tower_quota::{Admission, Charge, Denial, Limit, Limiter};
 
 use crate::accounts::{self, Account};
 
@@ -38,7 +38,7 @@ pub(crate) async fn login(
     }
     if let Some(receipt) = attempt.take_receipt(app.logins_by_account.name()) {
         // A lost refund costs the user one attempt, which is no reason to fail the login.
-        receipt.settle(0).await.ok();
+        receipt.cancel().await.ok();
     }
     Ok(StatusCode::OK)
 }
@@ -53,32 +53,13 @@ pub(crate) async fn complete(
         return StatusCode::UNAUTHORIZED.into_response();
     }
     // An exempt request has no admission.
-    let receipt = admission.and_then(|admission| admission.take_receipt("tokens"));
-    let mut meter = Meter { tokens: 0, receipt };
+    let mut meter = admission.and_then(|admission| admission.take_meter("tokens"));
     let words: Vec<_> = prompt.split_whitespace().map(|word| format!("{word}\n")).collect();
     let tokens = words.into_iter().map(move |word| {
-        meter.count_token();
+        if let Some(meter) = &mut meter {
+            meter.add(1);
+        }
         Ok::<_, Infallible>(word)
     });
     Body::from_stream(stream::iter(tokens)).into_response()
-}
-
-/// Settles the true count when the stream ends, whether it finished or the client left.
-struct Meter {
-    tokens: u64,
-    receipt: Option<Receipt>,
-}
-
-impl Meter {
-    fn count_token(&mut self) {
-        self.tokens += 1;
-    }
-}
-
-impl Drop for Meter {
-    fn drop(&mut self) {
-        if let Some(receipt) = self.receipt.take() {
-            receipt.settle(self.tokens);
-        }
-    }
 }

@@ -48,6 +48,8 @@ pub(crate) struct Ticket {
     pub(crate) at: Micros,
     /// A bucket's running total, just after the charge.
     pub(crate) total: u64,
+    /// Whether the refund also lifts a lockout that began while the charge stood.
+    pub(crate) lifts_lockout: bool,
 }
 
 impl Op {
@@ -56,6 +58,15 @@ impl Op {
     pub(crate) fn admit(cost: u64, afterwards: bool) -> Self {
         let (need, take) = if afterwards { (1, 0) } else { (cost, cost) };
         Self::Take { need: need.min(cost), take, may_lock: true }
+    }
+
+    /// If the cost is only an estimate, even 0 needs room, or it would never be refused.
+    #[inline]
+    pub(crate) fn estimated(mut self, is_estimate: bool) -> Self {
+        if let Self::Take { need, .. } = &mut self {
+            *need = (*need).max(is_estimate.into());
+        }
+        self
     }
 
     /// Takes `units` even past the limit.
@@ -87,11 +98,15 @@ impl<'a> Check<'a> {
 
     /// The checks that admit these charges together.
     pub(crate) fn of_charges(charges: &'a [Charge]) -> Checks<'a> {
-        let check = |charge: &'a Charge| {
-            let op = Op::admit(charge.cost, charge.afterwards);
-            Self::new(&charge.limit, &charge.key, charge.cost, op)
-        };
-        let mut checks: Checks<'a> = charges.iter().map(check).collect();
+        let mut checks = Checks::new();
+        for Charge { limit, key, cost, afterwards, is_metered } in charges {
+            checks.push(Self::new(
+                limit,
+                key,
+                *cost,
+                Op::admit(*cost, *afterwards).estimated(*is_metered),
+            ));
+        }
         if (2..=crate::limit::MAX_LIMITS).contains(&checks.len()) {
             pool_repeated_counters(&mut checks);
         }
@@ -108,10 +123,15 @@ impl<'a> Check<'a> {
         &self.limit.quota
     }
 
-    /// The lockout that starts if this does not fit, or 0.
+    /// The length of the lockout that this may start, lift or must outlast, or else 0.
     #[inline]
     pub(crate) fn lockout(&self) -> Micros {
-        if matches!(self.op, Op::Take { may_lock: true, .. }) { self.limit.lockout } else { 0 }
+        match self.op {
+            Op::Take { may_lock: true, .. }
+            | Op::Refund { ticket: Ticket { lifts_lockout: true, .. }, .. }
+            | Op::Pause { .. } => self.limit.lockout,
+            _ => 0,
+        }
     }
 
     pub(crate) fn with_op(self, op: Op) -> Self {

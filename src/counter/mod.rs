@@ -105,12 +105,16 @@ impl<U: Chargeable> Counter<U> {
                 Effect::Locked
             }
             Op::Take { .. } | Op::Peek { .. } => Effect::None,
-            Op::Refund { units, ticket } => self.give_back(units, &ticket, context),
+            Op::Refund { units, ticket } => self.give_back(units, &ticket, lockout, context),
             Op::Reset => {
                 *self = Self::new(now);
                 Effect::Lowered
             }
             Op::Pause { length } => {
+                // A pause is stored as a lockout is, so void the receipts that could lift one.
+                if lockout > 0 {
+                    self.generation = self.generation.wrapping_add(1);
+                }
                 self.locked_until = self.locked_until.max(context.at + length);
                 Effect::Locked
             }
@@ -134,20 +138,22 @@ impl<U: Chargeable> Counter<U> {
     }
 
     #[inline(always)]
-    fn give_back(&mut self, units: u64, ticket: &Ticket, context: Context<'_>) -> Effect {
+    fn give_back(
+        &mut self,
+        units: u64,
+        ticket: &Ticket,
+        lockout: Micros,
+        context: Context<'_>,
+    ) -> Effect {
         if ticket.generation != self.generation || ticket.at > self.written {
             return Effect::None;
         }
         self.usage.give_back(units, ticket, context);
+        // Nothing is admitted during a lockout, so any that there is began after this charge.
+        if lockout > 0 {
+            self.locked_until = 0;
+        }
         self.written = context.at;
         Effect::Lowered
-    }
-
-    /// The answer to a check that did or did not fit, as the counter now stands.
-    #[inline(always)]
-    pub(crate) fn status(&self, check: &Check<'_>, fits: bool, now: Micros) -> Status {
-        let unmet_need = if fits { 0 } else { check.op.need() };
-        let summary = self.usage.summary(unmet_need, self.context(check.quota(), now));
-        Status::new(check, fits, self.with_usage(summary), now)
     }
 }

@@ -2,8 +2,9 @@
 
 use smallvec::SmallVec;
 
-use super::{Check, Context, Counter, FixedWindow, Summary, Ticket, Usage};
-use crate::clock::{Micros, SECOND};
+use super::{Chargeable, Check, Context, Counter, FixedWindow, Summary, Ticket, Usage};
+use crate::clock::{self, Micros, SECOND};
+use crate::limit::Limit;
 use crate::quota::Quota;
 
 /// One for each of a request's checks, in their order.
@@ -53,7 +54,10 @@ pub(crate) struct Status {
     counter: Counter<Summary>,
     pub(crate) fits: bool,
     pub(crate) is_shadow: bool,
+    is_hidden: bool,
     pub(crate) origin: Origin,
+    /// Whether `now` is by the system's steady clock, which may be ahead of the wall clock.
+    pub(crate) is_steady: bool,
 }
 
 impl Status {
@@ -64,15 +68,41 @@ impl Status {
         counter: Counter<Summary>,
         now: Micros,
     ) -> Self {
-        let (quota, is_shadow) = (check.limit.quota, check.limit.shadow);
+        let Limit { quota, shadow: is_shadow, is_hidden, .. } = *check.limit;
         let (cost, need) = (check.cost, check.op.need());
-        Self { quota, cost, need, now, counter, fits, is_shadow, origin: Origin::Backend }
+        Self {
+            quota,
+            cost,
+            need,
+            now,
+            counter,
+            fits,
+            is_shadow,
+            is_hidden,
+            origin: Origin::Backend,
+            is_steady: false,
+        }
+    }
+
+    /// The status of a check that fits a counter with nothing used, until it is
+    /// [answered](Self::answer). A backend that fills it in where it lies saves copying it.
+    #[inline(always)]
+    pub(crate) fn unanswered(check: &Check<'_>) -> Self {
+        let unused = Counter::<FixedWindow>::new(0);
+        Self::new(check, true, unused.with_usage(Summary::FixedWindow(unused.usage)), 0)
+    }
+
+    /// Records the verdict, and the counter as it now stands.
+    #[inline(always)]
+    pub(crate) fn answer(&mut self, fits: bool, counter: &Counter<impl Chargeable>, now: Micros) {
+        let unmet_need = if fits { 0 } else { self.need };
+        let summary = counter.usage.summary(unmet_need, counter.context(&self.quota, now));
+        (self.fits, self.counter, self.now) = (fits, counter.with_usage(summary), now);
     }
 
     /// An answer that no counter gave. If it does not fit, it is [`Verdict::Unavailable`].
     pub(crate) fn uncounted(check: &Check<'_>, fits: bool, now: Micros) -> Self {
-        let unused = Counter::<FixedWindow>::new(now).status(check, fits, now);
-        Self { origin: Origin::Uncounted, ..unused }
+        Self { fits, now, origin: Origin::Uncounted, ..Self::unanswered(check) }
     }
 
     /// A refusal that no wait can end.
@@ -85,16 +115,28 @@ impl Status {
         Self { now: self.now + elapsed, ..self }
     }
 
+    /// The time of the decision as a client's clock would give it.
+    #[inline]
+    pub(crate) fn wall_time(&self) -> Micros {
+        if self.is_steady { self.now.saturating_sub(clock::steady_lead()) } else { self.now }
+    }
+
     /// Whether this stops the request.
     #[inline]
     pub(crate) fn refuses(&self) -> bool {
         !self.fits && !self.is_shadow
     }
 
-    /// Whether a client is told its numbers.
+    /// Whether its numbers bind the client.
+    #[inline]
+    pub(crate) fn is_binding(&self) -> bool {
+        !self.is_shadow && self.origin != Origin::Uncounted
+    }
+
+    /// Whether the quota headers describe it.
     #[inline]
     pub(crate) fn is_shown(&self) -> bool {
-        !self.is_shadow && self.origin != Origin::Uncounted
+        self.is_binding() && !self.is_hidden
     }
 
     #[inline]
@@ -134,7 +176,7 @@ impl Status {
     pub(crate) fn ticket(&self) -> Ticket {
         let Counter { generation, written, usage, .. } = self.counter;
         let total = if let Summary::TokenBucket(bucket) = usage { bucket.total } else { 0 };
-        Ticket { generation, at: written, total }
+        Ticket { generation, at: written, total, lifts_lockout: false }
     }
 
     /// How long until the key is not locked, and at most `units` are in use.

@@ -2,13 +2,13 @@
 
 use std::{fmt, time::Duration};
 
-use super::{Decision, Outcome};
-use crate::counter::Verdict;
+use super::{Decision, Outcome, Verdict};
 
 /// A [`Decision`] that refused, as an error.
 ///
 /// It converts to what the layer would have sent: an `http::Response`, an axum response (feature
-/// `axum`) or a `tonic::Status` (feature `tonic`).
+/// `axum`) or a `tonic::Status` (feature `tonic`). A layer that such a response passes through gives
+/// it that layer's own headers and body.
 ///
 /// ```
 /// use tower_quota::{Denial, Limit, Limiter, MemoryBackend, Quota};
@@ -36,7 +36,7 @@ impl Denial {
 
     /// The outcomes of the enforced limits that refused.
     pub fn violations(&self) -> impl Iterator<Item = &Outcome> {
-        self.0.outcomes.iter().filter(|outcome| outcome.status.refuses())
+        self.0.outcomes().iter().filter(|outcome| outcome.status.refuses())
     }
 
     /// How long to wait. `None` means that the request can never be admitted.

@@ -2,17 +2,19 @@
 
 mod denial;
 mod outcome;
+mod verdict;
 
+use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use denial::Denial;
 pub use outcome::Outcome;
-use smallvec::SmallVec;
+pub use verdict::Verdict;
 
 use crate::clock::Micros;
-use crate::counter::{Check, Status, Verdict};
+use crate::counter::{self, Check, Status};
 use crate::identity::Key;
-use crate::limit::Limit;
+use crate::identity::Name;
 
 /// Whether a request may go ahead, with an [`Outcome`] for each of its limits.
 ///
@@ -30,11 +32,40 @@ use crate::limit::Limit;
 /// assert_eq!(second.outcomes()[0].used(), 1);
 /// # Ok::<(), tower_quota::Error>(())
 /// ```
+///
+/// # In a handler
+///
+/// A handler that makes its own decision, as after reading the body, can have the enclosing layer
+/// put it in the quota headers. In axum, return `(decision, response)`. Elsewhere, insert it into the
+/// response's extensions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "a decision limits nothing until it is acted on"]
 pub struct Decision {
-    pub(crate) outcomes: SmallVec<[Outcome; 1]>,
-    pub(crate) at: Micros,
+    outcomes: Outcomes,
+    at: Micros,
+}
+
+/// A lone outcome needs no allocation. `Any` never holds just one, so that equal lists are equal.
+#[derive(Clone, PartialEq, Eq)]
+enum Outcomes {
+    One(Outcome),
+    Any(Vec<Outcome>),
+}
+
+impl fmt::Debug for Outcomes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_slice().fmt(f)
+    }
+}
+
+impl Outcomes {
+    #[inline]
+    fn as_slice(&self) -> &[Outcome] {
+        match self {
+            Self::One(outcome) => std::slice::from_ref(outcome),
+            Self::Any(outcomes) => outcomes,
+        }
+    }
 }
 
 impl Decision {
@@ -46,42 +77,55 @@ impl Decision {
             key: check.key.framed().clone(),
             status,
         };
-        Self { outcomes: checks.iter().zip(statuses).map(outcome).collect(), at }
+        let outcomes = match (checks, statuses) {
+            ([check], [status]) => Outcomes::One(outcome((check, status))),
+            _ => Outcomes::Any(checks.iter().zip(statuses).map(outcome).collect()),
+        };
+        Self { outcomes, at }
     }
 
     /// The decision on a request that no limit applies to.
     pub(crate) fn empty(at: Micros) -> Self {
-        Self { outcomes: SmallVec::new(), at }
+        Self { outcomes: Outcomes::Any(Vec::new()), at }
     }
 
-    /// Takes the key, which saves copying it.
+    /// Takes the key, which saves cloning it.
     #[inline(always)]
-    pub(crate) fn of_one(limit: &Limit, key: Key, status: Status) -> Self {
-        let outcome = Outcome { name: limit.name.clone(), key: key.into_framed(), status };
-        Self { outcomes: SmallVec::from_const([outcome]), at: status.now }
+    pub(crate) fn of_one(name: Name, key: Key, status: &Status) -> Self {
+        let outcome = Outcome { name, key: key.into_framed(), status: *status };
+        Self { outcomes: Outcomes::One(outcome), at: status.now }
     }
 
     /// Whether every enforced limit admitted the request.
     #[inline]
     pub fn is_admitted(&self) -> bool {
-        !self.statuses().any(Status::refuses)
+        match &self.outcomes {
+            Outcomes::One(outcome) => !outcome.status.refuses(),
+            Outcomes::Any(_) => !self.statuses().any(Status::refuses),
+        }
+    }
+
+    /// Whether the request may go ahead, and if not, whether waiting would help.
+    pub fn verdict(&self) -> Verdict {
+        Verdict::of(self.worst())
     }
 
     /// How long until the same request would be admitted, if nothing else is charged meanwhile.
     ///
     /// `None` if it was admitted, or if it never can be because it costs more than a limit holds.
+    /// [`verdict`](Self::verdict) tells those apart.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.verdict().wait().map(Duration::from_micros)
+        self.worst().wait().map(Duration::from_micros)
     }
 
     /// The fewest units left under any enforced limit. `None` if no such limit was counted.
     pub fn remaining(&self) -> Option<u64> {
-        self.statuses().filter(|status| status.is_shown()).map(Status::remaining).min()
+        self.statuses().filter(|status| status.is_binding()).map(Status::remaining).min()
     }
 
     /// Whether a [failure policy](crate::OnFailure) decided for any limit, in place of the backend.
     pub fn is_fallback(&self) -> bool {
-        self.outcomes.iter().any(Outcome::is_fallback)
+        self.outcomes().iter().any(Outcome::is_fallback)
     }
 
     /// When it was made, by the backend's clock. Waits count from here.
@@ -90,13 +134,14 @@ impl Decision {
     }
 
     /// What each limit said, in the order of the charges or rules.
+    #[inline]
     pub fn outcomes(&self) -> &[Outcome] {
-        &self.outcomes
+        self.outcomes.as_slice()
     }
 
     /// What the first limit of this name said.
     pub fn outcome(&self, name: &str) -> Option<&Outcome> {
-        self.outcomes.iter().find(|outcome| outcome.name() == name)
+        self.outcomes().iter().find(|outcome| outcome.name() == name)
     }
 
     /// The decision if it admits, so that `?` can stop a handler.
@@ -108,13 +153,18 @@ impl Decision {
         if self.is_admitted() { Ok(self) } else { Err(Denial::new(self)) }
     }
 
-    pub(crate) fn verdict(&self) -> Verdict {
+    /// Each limit's name and status.
+    pub(crate) fn named(&self) -> impl Iterator<Item = (&Name, &Status)> + Clone {
+        self.outcomes().iter().map(|outcome| (&outcome.name, &outcome.status))
+    }
+
+    pub(crate) fn worst(&self) -> counter::Verdict {
         let refusals = self.statuses().filter(|status| status.refuses());
-        refusals.map(Status::verdict).max().unwrap_or(Verdict::Fits)
+        refusals.map(Status::verdict).max().unwrap_or(counter::Verdict::Fits)
     }
 
     #[inline]
     fn statuses(&self) -> impl Iterator<Item = &Status> {
-        self.outcomes.iter().map(|outcome| &outcome.status)
+        self.outcomes().iter().map(|outcome| &outcome.status)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{fmt, time::Duration};
 
+use super::Verdict;
 use crate::counter::{Origin, Status};
 use crate::identity::{Framed, KeyId, Name};
 use crate::quota::Quota;
@@ -55,6 +56,11 @@ impl Outcome {
     #[inline]
     pub fn is_denied(&self) -> bool {
         !self.status.fits
+    }
+
+    /// What this limit alone says or, for a shadow limit, would say.
+    pub fn verdict(&self) -> Verdict {
+        Verdict::of(self.status.verdict())
     }
 
     /// How long until this limit would admit the cost. `None` if it does now, or never will.

@@ -1,29 +1,32 @@
 //! The settings of a layer.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
-use http::{Response, request::Parts};
+use http::{HeaderMap, Response, request::Parts};
 
-use super::rules::{Replaceable, Rules};
+use super::replaceable::Replaceable;
+use super::rule::Predicate;
+use super::rules::Rules;
 use super::{Config, RateLimitLayer, Rule};
-use crate::decision::Denial;
+use crate::decision::{Decision, Denial};
 use crate::error::Error;
 use crate::key::{Networks, Proxies};
 use crate::limiter::Limiter;
-use crate::response::HeaderStyle;
+use crate::response::{HeaderStyle, Refusal, Renderer};
 
 /// The settings of a [`RateLimitLayer`].
-#[derive(Debug)]
 #[must_use]
 pub struct RateLimitLayerBuilder {
-    config: Config,
+    limiter: Limiter,
     rules: Vec<Rule>,
+    skips: Vec<Predicate>,
+    renderer: Renderer,
 }
 
 impl RateLimitLayerBuilder {
     pub(super) fn new(limiter: Limiter) -> Self {
-        Self { config: Config::new(limiter), rules: Vec::new() }
+        Self { limiter, rules: Vec::new(), skips: Vec::new(), renderer: Renderer::default() }
     }
 
     /// Adds a rule. A request is charged to all the rules that apply to it, or to none.
@@ -39,7 +42,7 @@ impl RateLimitLayerBuilder {
 
     /// Lets through, uncounted, the requests that pass `predicate` or any other one given here.
     pub fn skip(mut self, predicate: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
-        self.config.skips.push(Arc::new(predicate));
+        self.skips.push(Arc::new(predicate));
         self
     }
 
@@ -54,14 +57,89 @@ impl RateLimitLayerBuilder {
 
     /// Which quota headers to send.
     pub fn headers(mut self, style: HeaderStyle) -> Self {
-        self.config.style = style;
+        self.renderer.style = style;
+        self
+    }
+
+    /// Has `hook` add the application's own headers, beside the [style's](Self::headers).
+    ///
+    /// It is called with the layer's decision on each request that a rule applied to, admitted or
+    /// denied, and then with any that the handler [made itself](Decision#in-a-handler).
+    ///
+    /// ```
+    /// use axum::{Router, body::Body, http::Request, routing::get};
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
+    ///     .rule(Rule::new("tokens", Quota::per_day(500), key::constant("all")).cost_from(|_| 80))
+    ///     .headers_from(|decision, headers| {
+    ///         if let Some(tokens) = decision.outcome("tokens") {
+    ///             headers.insert("x-ratelimit-remaining-tokens", tokens.remaining().into());
+    ///         }
+    ///     })
+    ///     .build()?;
+    /// let app = Router::new().route("/", get("ok")).layer(layer);
+    ///
+    /// let response = app.oneshot(Request::new(Body::empty())).await?;
+    /// assert_eq!(response.headers()["x-ratelimit-remaining-tokens"], "420");
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn headers_from(
+        mut self,
+        hook: impl Fn(&Decision, &mut HeaderMap) + Send + Sync + 'static,
+    ) -> Self {
+        self.renderer.headers_from = Some(Box::new(hook));
+        self
+    }
+
+    /// Has `hook` make every HTTP refusal: the 429 and the 503, and also the 400 for a missing key
+    /// and the 500 for a missing peer address. It is not called for gRPC.
+    ///
+    /// A status of 200 is taken as unset, and becomes the [refusal's](Refusal::status).
+    /// `Retry-After` and the quota headers are added unless the hook sets them. The body must be
+    /// ready at once, as text and JSON are, or the default refusal is sent and an error is logged.
+    ///
+    /// ```
+    /// use axum::response::IntoResponse;
+    /// use axum::{Json, Router, body::Body, http::Request, routing::get};
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
+    ///     .rule(Rule::new("closed", Quota::per_hour(0), key::constant("all")))
+    ///     // Or `ApiError::from(refusal).into_response()`, with the application's error type.
+    ///     .refusal_response(|refusal| Json([refusal.to_string()]).into_response())
+    ///     .build()?;
+    /// let app = Router::new().route("/", get("ok")).layer(layer);
+    ///
+    /// let response = app.oneshot(Request::new(Body::empty())).await?;
+    /// assert_eq!(response.status(), 429);
+    /// assert_eq!(response.headers()["content-type"], "application/json");
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn refusal_response<B: http_body::Body>(
+        mut self,
+        hook: impl Fn(&Refusal) -> Response<B> + Send + Sync + 'static,
+    ) -> Self {
+        self.renderer.set_refusal_response(hook);
         self
     }
 
     /// Has `hook` make the status and the body of each HTTP denial, in place of the 429 or 503 and
     /// its problem body. `Retry-After` and the quota headers are added unless the hook sets them.
     ///
-    /// It is not called for gRPC, whose clients need a gRPC status.
+    /// A status of 200 is taken as unset. It is not called for gRPC, whose clients need a gRPC status.
+    ///
+    /// The hook also renders a [`Denial`] that a handler returns, so the layer keeps a copy of each
+    /// request's head. [`refusal_response`](Self::refusal_response) needs none, and covers the other
+    /// refusals too. If both are set, this one renders the denials.
     ///
     /// ```
     /// use axum::http::{Request, Response, StatusCode};
@@ -91,7 +169,7 @@ impl RateLimitLayerBuilder {
         hook: impl Fn(&Parts, &Denial) -> Response<B> + Send + Sync + 'static,
     ) -> Self {
         let hook = move |request: &Parts, denial: &Denial| hook(request, denial).map(Into::into);
-        self.config.denial_response = Some(Box::new(hook));
+        self.renderer.denial_response = Some(Box::new(hook));
         self
     }
 
@@ -101,8 +179,19 @@ impl RateLimitLayerBuilder {
     ///
     /// If a rule's name or extractor is invalid, two names differ only in case or not at all, or
     /// there are more than 64 rules.
-    pub fn build(mut self) -> Result<RateLimitLayer, Error> {
-        self.config.rules = Replaceable::new(Rules::new(self.rules)?);
-        Ok(RateLimitLayer(Arc::new(self.config)))
+    pub fn build(self) -> Result<RateLimitLayer, Error> {
+        let Self { limiter, rules, skips, renderer } = self;
+        let rules = Replaceable::new(Rules::new(rules)?, &limiter);
+        Ok(RateLimitLayer(Arc::new(Config { limiter, rules, skips, renderer: Arc::new(renderer) })))
+    }
+}
+
+impl fmt::Debug for RateLimitLayerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimitLayerBuilder")
+            .field("limiter", &self.limiter)
+            .field("rules", &self.rules)
+            .field("style", &self.renderer.style)
+            .finish_non_exhaustive()
     }
 }

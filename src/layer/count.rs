@@ -8,7 +8,8 @@ use crate::response::ResponseStatus;
 ///
 /// The rule charges each request as it arrives, and refunds those that it does not count, so
 /// parallel guesses cannot slip past it. The response waits for the refund, so a client that sends
-/// requests one after another never meets its own refunded charge.
+/// requests one after another never meets its own refunded charge. A refund also
+/// [lifts a lockout](crate::Receipt::cancel) that its charge helped to begin.
 ///
 /// A request with no status stays charged: the client disconnected, or the inner service returned an
 /// error. gRPC-Web hides its status in the body, so put the limiter inside the gRPC-Web layer.
@@ -70,6 +71,10 @@ impl Count {
     pub fn afterwards(mut self) -> Self {
         self.afterwards = true;
         self
+    }
+
+    pub(super) fn default_to_successes(&mut self) {
+        self.only = self.only.take().or(Self::successes().only);
     }
 
     #[inline]

@@ -29,8 +29,9 @@ impl Counting {
     pub(super) fn settle(&mut self, status: ResponseStatus) {
         for Counted { index, count } in self.counted.drain(..) {
             if let Some(receipt) = self.admission.take_receipt_at(index) {
-                let cost = if count.includes(status) { receipt.cost() } else { 0 };
-                self.settlements.push(receipt.settle(cost));
+                let cost = receipt.cost();
+                let counts = count.includes(status);
+                self.settlements.push(if counts { receipt.settle(cost) } else { receipt.cancel() });
             }
         }
     }

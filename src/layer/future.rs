@@ -2,20 +2,17 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::{fmt, mem, sync::Arc};
+use std::{fmt, mem};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
-use http::{Request, Response, request::Parts};
+use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::ResponseBody;
-use super::admit::{AfterResponse, Answered};
-use super::config::Config;
+use super::after::AfterResponse;
 use super::counting::Counting;
-use super::rules::{Matches, Rules};
-use crate::limiter::Pending;
+use super::deferred::Deferred;
 use crate::response::ResponseStatus;
 
 pin_project! {
@@ -30,40 +27,19 @@ pin_project! {
 }
 
 pin_project! {
-    /// Only the states that must wait for a backend are boxed.
+    /// Most requests only ever call. The other states are boxed, to keep this small.
     #[project = Projected]
     enum State<S, B, F, R> {
-        Deciding {
-            verdict: BoxFuture<'static, Result<(Parts, AfterResponse), Response<Bytes>>>,
-            waiting: Option<Box<(S, B)>>,
-        },
+        Deferred { request: Box<Deferred<S, B>> },
         Calling { #[pin] response: F, after: AfterResponse },
-        Settling { counting: Box<Counting>, response: Option<Box<R>> },
-        Refused { response: Response<Bytes> },
+        Settling { counting: Box<Counting>, response: Option<Box<R>>, new_body: Option<Bytes> },
+        Refused { response: Box<Response<Bytes>> },
     }
 }
 
 impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
-    pub(super) fn deciding(
-        config: Arc<Config>,
-        rules: Arc<Rules>,
-        matches: Matches,
-        pending: Pending,
-        mut head: Parts,
-        body: B,
-        ready: S,
-    ) -> Self {
-        let verdict = Box::pin(async move {
-            let checks = rules.checks(&matches);
-            let statuses = config.limiter.finish(&checks, pending).await;
-            let answered =
-                Answered { rules: &rules, matches: &matches, checks: &checks, statuses: &statuses };
-            match answered.admit(&config, &mut head) {
-                Ok(after) => Ok((head, after)),
-                Err(refusal) => Err(config.refuse(&refusal, &head)),
-            }
-        });
-        Self { state: State::Deciding { verdict, waiting: Some(Box::new((ready, body))) } }
+    pub(super) fn deferred(request: Deferred<S, B>) -> Self {
+        Self { state: State::Deferred { request: Box::new(request) } }
     }
 
     #[inline]
@@ -72,7 +48,7 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     }
 
     pub(super) fn refused(response: Response<Bytes>) -> Self {
-        Self { state: State::Refused { response } }
+        Self { state: State::Refused { response: Box::new(response) } }
     }
 }
 
@@ -82,46 +58,73 @@ where
 {
     type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
 
+    /// Only what most requests need is here, so that it is small enough to be inlined.
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut state = self.project().state;
-        loop {
-            let next = match state.as_mut().project() {
-                Projected::Deciding { verdict, waiting } => match ready!(verdict.as_mut().poll(cx))
-                {
-                    Ok((head, after)) => {
-                        let (mut service, body) = *waiting.take().expect("a state is left once");
-                        let response = service.call(Request::from_parts(head, body));
-                        State::Calling { response, after }
-                    }
-                    Err(response) => State::Refused { response },
-                },
-                Projected::Calling { response, after } => {
-                    let mut response = ready!(response.poll(cx))?;
-                    after.headers.add_to(response.headers_mut());
-                    let Some(mut counting) = after.counting.take() else {
-                        return Poll::Ready(Ok(response.map(ResponseBody::passing)));
-                    };
-                    let Some(status) = ResponseStatus::of(&response) else {
-                        return Poll::Ready(Ok(
-                            response.map(|body| ResponseBody::watching(body, counting))
-                        ));
-                    };
-                    counting.settle(status);
-                    State::Settling { counting, response: Some(Box::new(response)) }
-                }
-                Projected::Settling { counting, response } => {
-                    ready!(counting.poll_settled(cx));
-                    let response = response.take().expect("polled after completion");
-                    return Poll::Ready(Ok(response.map(ResponseBody::passing)));
-                }
-                Projected::Refused { response } => {
-                    return Poll::Ready(Ok(mem::take(response).map(ResponseBody::refusal)));
-                }
-            };
-            state.set(next);
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Projected::Calling { response, after } = self.as_mut().project().state.project() else {
+            return self.poll_other_states(cx);
+        };
+        let mut response = ready!(response.poll(cx))?;
+        if after.is_plain(&response) {
+            after.add_headers(&mut response);
+            return Poll::Ready(Ok(response.map(ResponseBody::passing)));
         }
+        let (response, new_body, counting) = after.finish(response);
+        self.count(response, new_body, counting, cx)
     }
+}
+
+impl<S, B, ResBody> ResponseFuture<S, B>
+where
+    S: Service<Request<B>, Response = Response<ResBody>>,
+{
+    #[inline(never)]
+    fn count(
+        mut self: Pin<&mut Self>,
+        response: Response<ResBody>,
+        new_body: Option<Bytes>,
+        counting: Option<Box<Counting>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<<Self as Future>::Output> {
+        let Some(mut counting) = counting else {
+            return Poll::Ready(Ok(with_body(response, new_body)));
+        };
+        let Some(status) = ResponseStatus::of(&response) else {
+            return Poll::Ready(Ok(response.map(|body| ResponseBody::watching(body, counting))));
+        };
+        counting.settle(status);
+        let response = Some(Box::new(response));
+        self.as_mut().project().state.set(State::Settling { counting, response, new_body });
+        self.poll_other_states(cx)
+    }
+
+    #[inline(never)]
+    fn poll_other_states(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<<Self as Future>::Output> {
+        let mut state = self.as_mut().project().state;
+        match state.as_mut().project() {
+            Projected::Deferred { request } => match ready!(request.poll_call(cx))? {
+                Ok((response, after)) => state.set(State::Calling { response, after }),
+                Err(refusal) => return Poll::Ready(Ok(refusal.map(ResponseBody::refusal))),
+            },
+            Projected::Calling { .. } => {}
+            Projected::Settling { counting, response, new_body } => {
+                ready!(counting.poll_settled(cx));
+                let response = response.take().expect("polled after completion");
+                return Poll::Ready(Ok(with_body(*response, new_body.take())));
+            }
+            Projected::Refused { response } => {
+                return Poll::Ready(Ok(mem::take(&mut **response).map(ResponseBody::refusal)));
+            }
+        }
+        self.poll(cx)
+    }
+}
+
+fn with_body<B>(response: Response<B>, new_body: Option<Bytes>) -> Response<ResponseBody<B>> {
+    response.map(|body| new_body.map_or(ResponseBody::passing(body), ResponseBody::refusal))
 }
 
 impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {

@@ -1,15 +1,20 @@
 //! The Tower layer: rules, and the service that applies them.
 
-mod admit;
+mod after;
 mod allowance;
 mod body;
 mod builder;
 mod config;
 mod count;
 mod counting;
+mod deferred;
 mod future;
+mod mistakes;
+mod replaceable;
+mod routes;
 mod rule;
 mod rules;
+mod screen;
 mod service;
 
 use std::sync::Arc;
@@ -29,15 +34,17 @@ use tower_layer::Layer;
 use crate::backend::MemoryBackend;
 use crate::clock::{MILLISECOND, SECOND};
 use crate::decision::Decision;
-use crate::error::Error;
-use crate::key;
+use crate::error::{Error, quoted};
+use crate::key::{self, Extractor};
 use crate::limiter::Limiter;
 use crate::quota::Quota;
 
 /// Refuses requests that are over their limits, before the inner service runs.
 ///
 /// HTTP requests get 429 with `Retry-After`, and gRPC requests get `RESOURCE_EXHAUSTED`. Clones, and
-/// all the services that they wrap, share one set of rules and counters.
+/// all the services that they wrap, share one set of rules and counters, so a request that meets
+/// two clones is charged twice. Build a layer once: one made for each connection or request, on a
+/// limiter of its own, starts from nothing each time.
 ///
 /// ```
 /// use axum::{Router, body::Body, http::Request, routing::get};
@@ -67,14 +74,38 @@ impl RateLimitLayer {
     ///
     /// The rule is named after the quota, such as `ip-60-per-60s`.
     pub fn per_ip(quota: Quota) -> Self {
+        Self::with_one_rule("ip", quota, key::peer_ip()).expect("the name and the key are valid")
+    }
+
+    /// `quota` for each key that `key` takes from a request, counted in this process.
+    ///
+    /// The rule is named after the quota, such as `key-60-per-60s`.
+    ///
+    /// ```
+    /// use axum::{Router, routing::get};
+    /// use tower_quota::key::{self, Proxies};
+    /// use tower_quota::{Quota, RateLimitLayer};
+    ///
+    /// let limit = RateLimitLayer::per_key(Quota::per_minute(60), key::client_ip(Proxies::hops(1)))?;
+    /// let app: Router = Router::new().route("/", get("Hello")).layer(limit);
+    ///
+    /// assert!(RateLimitLayer::per_key(Quota::per_minute(60), key::header("api key")).is_err());
+    /// # Ok::<(), tower_quota::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the extractor is invalid.
+    pub fn per_key(quota: Quota, key: Extractor) -> Result<Self, Error> {
+        Self::with_one_rule("key", quota, key)
+    }
+
+    fn with_one_rule(subject: &str, quota: Quota, key: Extractor) -> Result<Self, Error> {
         let units = [(SECOND, "s"), (MILLISECOND, "ms")];
         let divides = |&(unit, _): &(u64, &str)| quota.period.is_multiple_of(unit);
         let (unit, symbol) = units.into_iter().find(divides).unwrap_or((1, "us"));
-        let name = format!("ip-{}-per-{}{symbol}", quota.limit, quota.period / unit);
-        Self::builder(Limiter::new(MemoryBackend::new()))
-            .rule(Rule::new(name, quota, key::peer_ip()))
-            .build()
-            .expect("a name of at most 40 digits, letters and hyphens is valid")
+        let name = format!("{subject}-{}-per-{}{symbol}", quota.limit, quota.period / unit);
+        Self::builder(Limiter::new(MemoryBackend::new())).rule(Rule::new(name, quota, key)).build()
     }
 
     /// Settings for a layer that asks `limiter`.
@@ -94,7 +125,7 @@ impl RateLimitLayer {
     ///
     /// As [`build`](RateLimitLayerBuilder::build). The old rules then stay.
     pub fn replace_rules(&self, rules: impl IntoIterator<Item = Rule>) -> Result<(), Error> {
-        self.0.rules.replace(Rules::new(rules)?);
+        self.0.rules.replace(Rules::new(rules)?, self.limiter());
         Ok(())
     }
 
@@ -110,7 +141,7 @@ impl RateLimitLayer {
     }
 
     /// [Resets](Limiter::reset) every counter that a request with this head would be charged to,
-    /// those that it shares with other clients included.
+    /// those that it shares with other clients included. [`reset_rule`](Self::reset_rule) spares them.
     ///
     /// # Errors
     ///
@@ -124,10 +155,32 @@ impl RateLimitLayer {
         result
     }
 
+    /// [Resets](Limiter::reset) the counter of one rule that a request with this head would be
+    /// charged to.
+    ///
+    /// # Errors
+    ///
+    /// If no rule of that name applies to the request, the head lacks what the rule needs, or the
+    /// backend fails.
+    pub async fn reset_rule(&self, name: &str, request: &Parts) -> Result<(), Error> {
+        let rules = self.0.rules.load().clone();
+        let found =
+            rules.find_match(name, request).map_err(|why| Error::invalid(why.to_string()))?;
+        let found = found.ok_or_else(|| {
+            let names = rules.limits().map(|limit| limit.name()).collect::<Vec<_>>().join(", ");
+            let name = quoted(name);
+            Error::invalid(format!("no rule {name} applies to this request; the rules are {names}"))
+        })?;
+        let check = rules.check(&found);
+        self.limiter().reset(check.limit, check.key).await
+    }
+
     fn matches(&self, request: &Parts) -> Result<(Arc<Rules>, Matches), Error> {
         let (rules, mut matches) = (self.0.rules.load().clone(), Matches::new());
-        let found = self.0.find_matches(&rules, request, &mut matches);
-        found.map_err(|refusal| Error::invalid(refusal.message()))?;
+        if !self.0.skips(request) {
+            let found = rules.find_matches(request, &mut matches);
+            found.map_err(|refusal| Error::invalid(refusal.to_string()))?;
+        }
         Ok((rules, matches))
     }
 }

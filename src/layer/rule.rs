@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::{fmt, sync::Arc, time::Duration};
 
-use http::request::Parts;
+use http::{Method, request::Parts};
 
+use super::routes::Routes;
 use super::{Allowance, Count};
 use crate::error::Error;
 use crate::identity::Key;
@@ -32,7 +33,7 @@ pub enum OnMissingKey {
 /// A [`Limit`], and how a request supplies its key, cost and quota.
 ///
 /// Hooks see the request's head, before the inner service does. They run in this order, and each
-/// only if the rule still applies: [`when`](Self::when), the key's extractor,
+/// only if the rule still applies, after its routes and methods: [`when`](Self::when), the key's extractor,
 /// [`quota_from`](Self::quota_from), [`cost_from`](Self::cost_from).
 ///
 /// ```
@@ -71,6 +72,7 @@ pub struct Rule {
 #[derive(Clone)]
 pub(super) struct Options {
     pub(super) key: Extractor,
+    pub(super) routes: Routes,
     pub(super) conditions: Vec<Predicate>,
     pub(super) on_missing_key: OnMissingKey,
     pub(super) exempt_keys: HashSet<Key>,
@@ -78,6 +80,7 @@ pub(super) struct Options {
     pub(super) cost: Option<CostHook>,
     pub(super) count: Count,
     pub(super) has_receipt: bool,
+    pub(super) is_metered: bool,
 }
 
 impl Rule {
@@ -96,6 +99,7 @@ impl Rule {
     fn of(limit: Result<Limit, Error>, key: Extractor) -> Self {
         let options = Options {
             key,
+            routes: Routes::default(),
             conditions: Vec::new(),
             on_missing_key: OnMissingKey::default(),
             exempt_keys: HashSet::new(),
@@ -103,6 +107,7 @@ impl Rule {
             cost: None,
             count: Count::all(),
             has_receipt: false,
+            is_metered: false,
         };
         Self { limit, options }
     }
@@ -113,6 +118,45 @@ impl Rule {
         self
     }
 
+    /// Applies the rule only to requests for this route, or for any other one given here.
+    ///
+    /// A route is written as in axum, with `{name}` for one segment and `{*rest}` for all that
+    /// follow. A gRPC method is the route `/package.Service/Method`, and a whole service is
+    /// `/package.Service/{method}`. In a nested router, the path may be written with its prefix or
+    /// without. A route that is not valid is an error when the layer is built.
+    ///
+    /// ```
+    /// use axum::http::{Method, Request};
+    /// use axum::{Router, body::Body, routing::any};
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let closed = Rule::new("closed", Quota::per_hour(0), key::constant("all"))
+    ///     .route("/api/users/{id}")
+    ///     .methods([Method::PUT, Method::DELETE]);
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(closed).build()?;
+    /// let app = Router::new().nest("/api", Router::new().route("/users/{id}", any("ok")).layer(layer));
+    ///
+    /// for (request, status) in [(Request::put("/api/users/7"), 429), (Request::get("/api/users/7"), 200)] {
+    ///     assert_eq!(app.clone().oneshot(request.body(Body::empty())?).await?.status(), status);
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn route(mut self, route: impl AsRef<str>) -> Self {
+        self.options.routes.add(route.as_ref());
+        self
+    }
+
+    /// Applies the rule only to requests with one of these methods. `GET` includes `HEAD`, which
+    /// runs the same handler. An empty list is an error when the layer is built.
+    pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
+        self.options.routes.add_methods(methods);
+        self
+    }
+
     /// What to do with a request that lacks the key.
     pub fn on_missing_key(mut self, action: OnMissingKey) -> Self {
         self.options.on_missing_key = action;
@@ -120,6 +164,9 @@ impl Rule {
     }
 
     /// Does not apply the rule to these keys.
+    ///
+    /// A key keeps its source, so plain text never equals a header's value: name that with
+    /// [`Key::header`], [`Key::bearer_token`] or [`Key::query`]. The mistake is logged.
     pub fn exempt_keys(mut self, keys: impl IntoIterator<Item: Into<Key>>) -> Self {
         self.options.exempt_keys.extend(keys.into_iter().map(Into::into));
         self
@@ -154,6 +201,23 @@ impl Rule {
     pub fn with_receipt(mut self) -> Self {
         self.options.has_receipt = true;
         self
+    }
+
+    /// Makes the cost an estimate, which the handler replaces with a [`Meter`](crate::Meter) or a
+    /// [`Receipt`](crate::Receipt) from the request's [`Admission`](crate::Admission).
+    ///
+    /// An estimate of 0 is refused when nothing remains. A request that fails before the handler
+    /// takes the meter, such as a 401 or a 404, gets its estimate back, unless the rule's
+    /// [`count`](Self::count) says otherwise.
+    pub fn metered(mut self) -> Self {
+        self.options.is_metered = true;
+        self.options.count.default_to_successes();
+        self.with_receipt()
+    }
+
+    /// As [`Limit::without_headers`].
+    pub fn without_headers(self) -> Self {
+        Self { limit: self.limit.map(Limit::without_headers), ..self }
     }
 
     /// As [`Limit::lockout`].

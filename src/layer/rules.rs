@@ -1,13 +1,11 @@
 //! A layer's rules once they are checked, and what they make of a request.
 
 use std::collections::HashSet;
-use std::ops::Deref;
-use std::sync::{Arc, OnceLock};
 
-use arc_swap::{ArcSwap, Guard};
 use http::request::Parts;
 use smallvec::SmallVec;
 
+use super::mistakes::Mistakes;
 use super::rule::{Options, Rule};
 use super::{Allowance, OnMissingKey};
 use crate::counter::{Check, Checks, Op};
@@ -15,7 +13,7 @@ use crate::error::{Error, quoted};
 use crate::identity::Key;
 use crate::key::NoPeer;
 use crate::limit::{Limit, MAX_LIMITS};
-use crate::response::Refusal;
+use crate::response::{Cause, Refusal};
 
 /// Inline, so that a request under a few rules allocates nothing.
 pub(super) type Matches = SmallVec<[Match; 4]>;
@@ -30,6 +28,13 @@ pub(super) struct Match {
     own_limit: Option<Limit>,
 }
 
+impl Match {
+    #[inline(always)]
+    pub(super) fn new(rule: usize) -> Self {
+        Self { rule, key: Key::missing(), cost: 1, own_limit: None }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Rules(Vec<CheckedRule>);
 
@@ -37,6 +42,7 @@ pub(super) struct Rules(Vec<CheckedRule>);
 pub(super) struct CheckedRule {
     limit: Limit,
     pub(super) options: Options,
+    mistakes: Mistakes,
 }
 
 impl Rules {
@@ -51,7 +57,7 @@ impl Rules {
         let check = |Rule { limit, options }| {
             let limit: Limit = limit?;
             let name = limit.name();
-            if let Some(fault) = &options.key.fault {
+            if let Some(fault) = options.key.fault.as_ref().or(options.routes.fault()) {
                 return Err(Error::invalid(format!("in the rule {name}: {fault}")));
             }
             // The RateLimit headers compare names without case.
@@ -61,29 +67,43 @@ impl Rules {
                     quoted(name)
                 )));
             }
-            Ok(CheckedRule { limit, options })
+            Ok(CheckedRule { mistakes: Mistakes::new(), limit, options })
         };
         rules.into_iter().map(check).collect::<Result<_, _>>().map(Self)
     }
 
-    #[inline(always)]
+    pub(super) fn limits(&self) -> impl Iterator<Item = &Limit> {
+        self.0.iter().map(|rule| &rule.limit)
+    }
+
+    /// The rule, if there is just one.
+    #[inline]
+    pub(super) fn only(&self) -> Option<&CheckedRule> {
+        if let [only] = &self.0[..] { Some(only) } else { None }
+    }
+
     pub(super) fn find_matches(
         &self,
         request: &Parts,
         matches: &mut Matches,
     ) -> Result<(), Refusal> {
         for (position, rule) in self.0.iter().enumerate() {
-            if !rule.options.conditions.iter().all(|applies| applies(request)) {
-                continue;
-            }
             // It is filled in where it lies, because moving it costs as much as deciding it.
             let index = matches.len();
-            matches.push(Match { rule: position, key: Key::missing(), cost: 1, own_limit: None });
+            matches.push(Match::new(position));
             if !rule.fill(request, &mut matches[index])? {
                 matches.truncate(index);
             }
         }
         Ok(())
+    }
+
+    /// What the rule of this name, whatever the others need, asks of the request.
+    pub(super) fn find_match(&self, name: &str, request: &Parts) -> Result<Option<Match>, Refusal> {
+        let is_named = |limit: &Limit| limit.name().eq_ignore_ascii_case(name.trim());
+        let Some(position) = self.limits().position(is_named) else { return Ok(None) };
+        let mut found = Match::new(position);
+        Ok(self.0[position].fill(request, &mut found)?.then_some(found))
     }
 
     #[inline]
@@ -93,34 +113,48 @@ impl Rules {
 
     #[inline(always)]
     pub(super) fn check<'a>(&'a self, found: &'a Match) -> Check<'a> {
-        let CheckedRule { limit, options } = self.rule_of(found);
+        let CheckedRule { limit, options, .. } = self.rule_of(found);
         Check {
             limit: found.own_limit.as_ref().unwrap_or(limit),
             key: &found.key,
             cost: found.cost,
-            op: Op::admit(found.cost, options.count.afterwards),
+            op: Op::admit(found.cost, options.count.afterwards).estimated(options.is_metered),
             wants_receipt: options.has_receipt || options.count.needs_status(),
         }
     }
 
     #[inline(always)]
     pub(super) fn checks<'a>(&'a self, matches: &'a [Match]) -> Checks<'a> {
-        matches.iter().map(|found| self.check(found)).collect()
+        let mut checks = Checks::new();
+        matches.iter().for_each(|found| checks.push(self.check(found)));
+        checks
     }
 }
 
 impl CheckedRule {
-    /// Runs the hooks that follow the conditions, and says whether the rule applies.
+    /// Runs the hooks, and says whether the rule applies.
     #[inline(always)]
-    fn fill(&self, request: &Parts, found: &mut Match) -> Result<bool, Refusal> {
-        let Self { limit, options } = self;
-        match (options.key.fill(request, &mut found.key), options.on_missing_key) {
-            (Ok(true), _) | (Ok(false), OnMissingKey::Share) => {}
-            (Ok(false), OnMissingKey::Reject) if !limit.shadow => {
-                return Err(Refusal::MissingKey(limit.name.clone()));
+    pub(super) fn fill(&self, request: &Parts, found: &mut Match) -> Result<bool, Refusal> {
+        let Self { limit, options, mistakes } = self;
+        if !options.routes.include(request) || !options.conditions.iter().all(|it| it(request)) {
+            return Ok(false);
+        }
+        match options.key.fill(request, &mut found.key) {
+            Ok(true) => mistakes.saw_key(),
+            Ok(false) => {
+                mistakes.saw_no_key(limit, options.on_missing_key, request);
+                match options.on_missing_key {
+                    OnMissingKey::Share => {}
+                    OnMissingKey::Reject if !limit.shadow => {
+                        return Err(Refusal(Cause::MissingKey(limit.name.clone())));
+                    }
+                    OnMissingKey::Reject | OnMissingKey::Skip => return Ok(false),
+                }
             }
-            (Err(NoPeer), _) if !limit.shadow => return Err(Refusal::NoPeer),
-            _ => return Ok(false),
+            Err(NoPeer) => {
+                mistakes.saw_no_peer(limit);
+                return if limit.shadow { Ok(false) } else { Err(Refusal(Cause::NoPeer)) };
+            }
         }
         if !options.exempt_keys.is_empty() && options.exempt_keys.contains(&found.key) {
             return Ok(false);
@@ -134,50 +168,5 @@ impl CheckedRule {
             found.cost = hook(request);
         }
         Ok(true)
-    }
-}
-
-/// Rules that can be replaced while requests read them.
-///
-/// Reading a swappable pointer costs as much as a lock, so a layer pays for that only once its
-/// rules have been replaced.
-#[derive(Default)]
-pub(super) struct Replaceable {
-    first: Arc<Rules>,
-    replacement: OnceLock<ArcSwap<Rules>>,
-}
-
-pub(super) enum Loaded<'a> {
-    First(&'a Arc<Rules>),
-    Replacement(Guard<Arc<Rules>>),
-}
-
-impl Replaceable {
-    pub(super) fn new(rules: Rules) -> Self {
-        Self { first: Arc::new(rules), replacement: OnceLock::new() }
-    }
-
-    #[inline]
-    pub(super) fn load(&self) -> Loaded<'_> {
-        match self.replacement.get() {
-            None => Loaded::First(&self.first),
-            Some(replacement) => Loaded::Replacement(replacement.load()),
-        }
-    }
-
-    pub(super) fn replace(&self, rules: Rules) {
-        self.replacement.get_or_init(|| self.first.clone().into()).store(Arc::new(rules));
-    }
-}
-
-impl Deref for Loaded<'_> {
-    type Target = Arc<Rules>;
-
-    #[inline]
-    fn deref(&self) -> &Arc<Rules> {
-        match self {
-            Self::First(rules) => rules,
-            Self::Replacement(rules) => rules,
-        }
     }
 }

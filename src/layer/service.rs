@@ -3,14 +3,14 @@
 use std::task::{Context, Poll};
 use std::{mem, sync::Arc};
 
-use http::{Request, Response};
+use http::{Request, Response, request::Parts};
 use tower_service::Service;
 
-use super::admit::{AfterResponse, Answered};
+use super::after::AfterResponse;
 use super::config::Config;
-use super::rules::Matches;
+use super::deferred::Deferred;
+use super::screen::{self, Stop};
 use super::{ResponseBody, ResponseFuture};
-use crate::counter::Statuses;
 
 /// The service that a [`RateLimitLayer`](super::RateLimitLayer) makes.
 ///
@@ -24,6 +24,21 @@ pub struct RateLimit<S> {
 impl<S> RateLimit<S> {
     pub(super) fn new(inner: S, config: Arc<Config>) -> Self {
         Self { inner, config }
+    }
+
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service, to change.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// The inner service, without its limits.
+    pub fn into_inner(self) -> S {
+        self.inner
     }
 }
 
@@ -43,31 +58,30 @@ where
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.into_parts();
-        let Self { inner, config } = self;
-        let (rules, mut matches) = (config.rules.load(), Matches::new());
-        let verdict = match config.find_matches(&rules, &head, &mut matches) {
-            Err(refusal) => Err(refusal),
-            Ok(()) if matches.is_empty() => Ok(AfterResponse::default()),
+        let mut after = AfterResponse::new(&self.config.renderer, &head);
+        match screen::at_once(&self.config, &mut head, &mut after) {
             Ok(()) => {
-                let (checks, mut statuses) = (rules.checks(&matches), Statuses::new());
-                if let Some(pending) = config.limiter.start(&checks, &mut statuses) {
-                    drop(checks);
-                    let (config, rules, ready) = (config.clone(), rules.clone(), take_ready(inner));
-                    return ResponseFuture::deciding(
-                        config, rules, matches, pending, head, body, ready,
-                    );
-                }
-                Answered { rules: &rules, matches: &matches, checks: &checks, statuses: &statuses }
-                    .admit(config, &mut head)
+                ResponseFuture::calling(self.inner.call(Request::from_parts(head, body)), after)
             }
-        };
-        match verdict {
-            Ok(after) => {
-                ResponseFuture::calling(inner.call(Request::from_parts(head, body)), after)
+            Err(stop) => self.stop(*stop, head, body),
+        }
+    }
+}
+
+impl<S: Clone> RateLimit<S> {
+    #[inline(never)]
+    fn stop<B>(&mut self, stop: Stop, head: Parts, body: B) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        let ready = take_ready(&mut self.inner);
+        match stop {
+            Stop::Refused(refusal) => {
+                ResponseFuture::refused(self.config.renderer.refuse(&refusal, &head))
             }
-            Err(refusal) => {
-                drop(take_ready(inner));
-                ResponseFuture::refused(config.refuse(&refusal, &head))
+            Stop::Undecided(undecided) => {
+                let deciding = undecided.decide(self.config.clone(), head);
+                ResponseFuture::deferred(Deferred::new(deciding, ready, body))
             }
         }
     }

@@ -21,13 +21,20 @@ pub struct Charge {
     pub(crate) key: Key,
     pub(crate) cost: u64,
     pub(crate) afterwards: bool,
+    pub(crate) is_metered: bool,
 }
 
 impl Charge {
     /// A charge of one unit.
     #[inline]
     pub fn new(limit: &Limit, key: impl Into<Key>) -> Self {
-        Self { limit: limit.clone(), key: key.into(), cost: 1, afterwards: false }
+        Self {
+            limit: limit.clone(),
+            key: key.into(),
+            cost: 1,
+            afterwards: false,
+            is_metered: false,
+        }
     }
 
     /// Sets the cost. Cost 0 only reads: it is always admitted and has no receipt.
@@ -40,9 +47,19 @@ impl Charge {
     /// Refuses only when nothing remains, and takes nothing yet. The
     /// [`Receipt`](crate::Receipt) from [`Limiter::reserve`](crate::Limiter::reserve) makes the
     /// charge when it is settled or dropped, so concurrent calls can overshoot the limit.
+    ///
+    /// [`check_all`](crate::Limiter::check_all) issues no receipt, so it never charges this.
     #[must_use]
     pub fn afterwards(mut self) -> Self {
         self.afterwards = true;
+        self
+    }
+
+    /// Makes the cost an estimate, which a [`Meter`](crate::Meter) will replace. Unlike a plain cost
+    /// of 0, an estimate of 0 is refused when nothing remains.
+    #[must_use]
+    pub fn metered(mut self) -> Self {
+        self.is_metered = true;
         self
     }
 }

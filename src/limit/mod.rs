@@ -42,6 +42,7 @@ pub struct Limit {
     pub(crate) fingerprint: Fingerprint,
     pub(crate) lockout: Micros,
     pub(crate) shadow: bool,
+    pub(crate) is_hidden: bool,
     pub(crate) on_failure: Option<OnFailure>,
 }
 
@@ -54,7 +55,15 @@ impl Limit {
     pub fn new(name: impl AsRef<str>, quota: Quota) -> Result<Self, Error> {
         let name = Name::new(name.as_ref())?;
         let fingerprint = fingerprint(&name, &quota);
-        Ok(Self { name, quota, fingerprint, lockout: 0, shadow: false, on_failure: None })
+        Ok(Self {
+            name,
+            quota,
+            fingerprint,
+            lockout: 0,
+            shadow: false,
+            is_hidden: false,
+            on_failure: None,
+        })
     }
 
     /// The same limit under another quota, such as one customer's plan.
@@ -79,6 +88,13 @@ impl Limit {
     #[must_use]
     pub fn shadow(mut self) -> Self {
         self.shadow = true;
+        self
+    }
+
+    /// Keeps this limit out of the quota headers. It still refuses, with a true `Retry-After`.
+    #[must_use]
+    pub fn without_headers(mut self) -> Self {
+        self.is_hidden = true;
         self
     }
 

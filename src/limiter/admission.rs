@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::{Limiter, Receipt};
+use super::{Limiter, Meter, Receipt};
 use crate::counter::{Check, Status};
-use crate::decision::Decision;
+use crate::decision::{Decision, Outcome};
 
 /// An admitted [`Decision`], and the [`Receipt`]s to settle it with. Clones share the receipts.
 ///
@@ -46,10 +46,22 @@ impl Admission {
     /// `None` if it was taken already, or if the limit charged nothing: it did not apply, its cost
     /// was 0, or it is a shadow that would have denied.
     pub fn take_receipt(&self, name: &str) -> Option<Receipt> {
-        let outcomes = self.0.decision.outcomes.iter().enumerate();
-        let mut named = outcomes.filter(|(_, outcome)| outcome.name() == name);
+        self.take_named(name, |outcome| outcome.cost() > 0)
+    }
+
+    /// Takes the receipt of the limit of this name as a [`Meter`], even if its cost was 0.
+    ///
+    /// Take it before the handler responds. `None` as for [`take_receipt`](Self::take_receipt).
+    pub fn take_meter(&self, name: &str) -> Option<Meter> {
+        self.take_named(name, |_| true).map(Meter::new)
+    }
+
+    fn take_named(&self, name: &str, is_wanted: fn(&Outcome) -> bool) -> Option<Receipt> {
+        let outcomes = self.0.decision.outcomes().iter().enumerate();
+        let mut named =
+            outcomes.filter(|(_, outcome)| outcome.name() == name && is_wanted(outcome));
         let own = named.find_map(|(index, _)| self.take_receipt_at(index));
-        own.or_else(|| self.0.outer.as_ref()?.take_receipt(name))
+        own.or_else(|| self.0.outer.as_ref()?.take_named(name, is_wanted))
     }
 
     pub(crate) fn take_receipt_at(&self, index: usize) -> Option<Receipt> {

@@ -90,6 +90,11 @@ impl LimiterBuilder {
                 (fallback, Some(Remote::new(remote, self.on_failure, self.denial_cache)))
             }
         };
-        Limiter(Arc::new(Shared { memory, remote, observer: self.observer }))
+        Limiter(Arc::new(Shared {
+            memory,
+            remote,
+            observer: self.observer,
+            mistakes: Default::default(),
+        }))
     }
 }

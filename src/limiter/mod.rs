@@ -4,19 +4,24 @@ mod admission;
 mod builder;
 mod fallback;
 mod health;
+mod meter;
 #[cfg(feature = "metrics")]
 mod meters;
+mod mistakes;
 mod observer;
 mod pipeline;
 mod receipt;
 mod remote;
 
-use std::sync::Arc;
+use std::{slice, sync::Arc};
 
 pub use admission::Admission;
 pub use builder::LimiterBuilder;
 use futures_util::{StreamExt, stream};
 pub use health::Health;
+pub use meter::Meter;
+pub(crate) use mistakes::Claim;
+use mistakes::Mistakes;
 use observer::Observer;
 pub(crate) use pipeline::Pending;
 pub use receipt::{Receipt, Settlement};
@@ -24,7 +29,7 @@ use remote::Remote;
 use smallvec::SmallVec;
 
 use crate::backend::{Backend, MemoryCounters};
-use crate::counter::{self, Check, Checks, Op, Statuses};
+use crate::counter::{self, Check, Checks, Op, Status, Statuses};
 use crate::decision::{Decision, Denial, Outcome};
 use crate::error::Error;
 use crate::identity::Key;
@@ -56,6 +61,7 @@ struct Shared {
     memory: MemoryCounters,
     remote: Option<Remote>,
     observer: Observer,
+    mistakes: Mistakes,
 }
 
 impl Limiter {
@@ -78,7 +84,7 @@ impl Limiter {
         let checks = [Check::new(limit, &key, 1, Op::admit(1, false))];
         let statuses = self.ask(&checks).await;
         self.observe(&checks, &statuses);
-        Decision::of_one(limit, key, statuses[0])
+        Decision::of_one(limit.name.clone(), key, &statuses[0])
     }
 
     /// Makes all of the charges, or none.
@@ -87,6 +93,7 @@ impl Limiter {
     /// as for [`check`](Self::check), and never leaves some of the charges made.
     pub async fn check_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
         let charges = collect(charges);
+        self.0.mistakes.warn_if_never_charged(&charges);
         let checks = Check::of_charges(&charges);
         let statuses = self.ask(&checks).await;
         self.conclude(&checks, &statuses)
@@ -108,13 +115,15 @@ impl Limiter {
     /// # Errors
     ///
     /// Unless the backend is a [`MemoryBackend`](crate::MemoryBackend).
-    #[inline]
+    #[inline(always)]
     pub fn check_sync(&self, limit: &Limit, key: impl Into<Key>) -> Result<Decision, Error> {
-        let (memory, key) = (self.memory_backend()?, key.into());
+        let memory = self.memory_backend().ok_or_else(needs_memory)?;
+        let key = key.into();
         let check = Check::new(limit, &key, 1, Op::admit(1, false));
-        let status = memory.run_one(&check);
-        self.observe(&[check], &[status]);
-        Ok(Decision::of_one(limit, key, status))
+        let mut status = Status::unanswered(&check);
+        memory.answer_one(&check, &mut status);
+        self.observe(slice::from_ref(&check), slice::from_ref(&status));
+        Ok(Decision::of_one(limit.name.clone(), key, &status))
     }
 
     /// [`check_all`](Self::check_all) for code that is not async.
@@ -127,10 +136,11 @@ impl Limiter {
         charges: impl IntoIterator<Item = Charge>,
     ) -> Result<Decision, Error> {
         let charges = collect(charges);
+        self.0.mistakes.warn_if_never_charged(&charges);
         let (checks, mut statuses) = (Check::of_charges(&charges), Statuses::new());
         // A call of no charges, or of too many, needs no backend.
         if (1..=MAX_LIMITS).contains(&checks.len()) {
-            self.memory_backend()?;
+            self.memory_backend().ok_or_else(needs_memory)?;
         }
         self.start(&checks, &mut statuses);
         Ok(self.conclude(&checks, &statuses))
@@ -175,6 +185,41 @@ impl Limiter {
     pub(crate) async fn peek_checks(&self, checks: &[Check<'_>]) -> Decision {
         let peeks: Checks<'_> = checks.iter().map(|check| check.peek()).collect();
         self.decision(&peeks, &self.ask(&peeks).await)
+    }
+
+    /// How a key's counter stands on the backend, for a usage page. It charges nothing.
+    ///
+    /// ```
+    /// use tower_quota::test_util::FaultyBackend;
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tower_quota::Error> {
+    /// let backend = FaultyBackend::new(MemoryBackend::new());
+    /// let (limiter, daily) = (Limiter::new(backend.clone()), Limit::new("daily", Quota::per_day(9))?);
+    ///
+    /// limiter.charge(&daily, "ada", 4).await;
+    /// assert_eq!(limiter.usage(&daily, "ada").await?.used(), 4);
+    /// backend.fail();
+    /// assert!(limiter.usage(&daily, "ada").await.is_err());
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the backend does not answer. A [`peek`](Self::peek) would give the failure policy's numbers.
+    ///
+    /// # Cancelling
+    ///
+    /// Has no effect.
+    pub async fn usage(&self, limit: &Limit, key: impl Into<Key>) -> Result<Outcome, Error> {
+        let outcome = self.peek(limit, key).await.outcomes()[0].clone();
+        if !outcome.is_fallback() {
+            return Ok(outcome);
+        }
+        let unanswered = || Error::unavailable("the backend did not answer in time");
+        Err(self.health().last_error().cloned().unwrap_or_else(unanswered))
     }
 
     /// Charges `cost` for work that is already done, even past the limit. A bucket carries the debt
@@ -241,14 +286,10 @@ impl Limiter {
     pub fn health(&self) -> Health {
         Health::new(self.0.remote.as_ref().map(|remote| &remote.counters), &self.0.memory)
     }
-
-    #[inline]
-    fn memory_backend(&self) -> Result<&MemoryCounters, Error> {
-        if self.0.remote.is_none() { Ok(&self.0.memory) } else { Err(needs_memory()) }
-    }
 }
 
-fn collect(charges: impl IntoIterator<Item = Charge>) -> SmallVec<[Charge; 1]> {
+#[inline]
+fn collect(charges: impl IntoIterator<Item = Charge>) -> SmallVec<[Charge; 4]> {
     charges.into_iter().collect()
 }
 

@@ -26,7 +26,6 @@ impl Observer {
     #[inline(always)]
     pub(super) fn decided(&self, checks: &[Check<'_>], statuses: &[Status]) {
         self.count(checks, statuses);
-        let is_traced = || tracing::enabled!(target: "tower_quota", Level::DEBUG);
         if !self.hooks.is_empty() || (statuses.iter().any(|status| !status.fits) && is_traced()) {
             self.report(&Decision::new(checks, statuses));
         }
@@ -60,6 +59,10 @@ impl Observer {
         let call = super::meters::time(call);
         call.await
     }
+}
+
+fn is_traced() -> bool {
+    tracing::enabled!(target: "tower_quota", Level::DEBUG)
 }
 
 /// At debug level, because a flood would otherwise become a flood of log lines.

@@ -1,6 +1,7 @@
 //! The one way that checks take: local knowledge, the backend, the fallback, the observers.
 
 use super::Limiter;
+use crate::backend::MemoryCounters;
 use crate::counter::{Check, Status, Statuses};
 use crate::decision::Decision;
 use crate::limit::MAX_LIMITS;
@@ -29,6 +30,12 @@ impl Limiter {
             Some(remote) => return (!remote.recall(checks, statuses)).then_some(Pending(())),
         }
         None
+    }
+
+    /// The memory backend, which answers at once, unless the backend is remote.
+    #[inline]
+    pub(crate) fn memory_backend(&self) -> Option<&MemoryCounters> {
+        self.0.remote.is_none().then_some(&self.0.memory)
     }
 
     /// Asks the remote backend, and the failure policy for whatever that does not answer.

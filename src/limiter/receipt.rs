@@ -39,9 +39,9 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    /// `None` if the check wants none, or charged nothing and will not.
+    /// `None` if the check wants none, or did not fit.
     pub(super) fn new(limiter: &Limiter, check: &Check<'_>, status: &Status) -> Option<Self> {
-        (check.wants_receipt && check.cost > 0 && status.fits).then(|| {
+        (check.wants_receipt && status.fits).then(|| {
             let mut check = check.into_owned();
             // The fallback counts under this replica's share.
             check.limit.quota = status.quota;
@@ -65,6 +65,15 @@ impl Receipt {
     /// body's `poll_frame` or in a destructor. [`Limiter::flush`] waits for those that were dropped.
     pub fn settle(mut self, cost: u64) -> Settlement {
         self.settle_once(cost)
+    }
+
+    /// Takes the charge back whole, for a request that turned out not to count, such as a good login.
+    ///
+    /// It is [`settle(0)`](Self::settle), and also lifts a [lockout](crate::Limit::lockout) that
+    /// began while the charge stood, since the denial that began it counted this charge.
+    pub fn cancel(mut self) -> Settlement {
+        self.ticket.lifts_lockout = true;
+        self.settle_once(0)
     }
 
     fn settle_once(&mut self, cost: u64) -> Settlement {

@@ -4,7 +4,7 @@ use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, header::CONTENT_TYPE};
 
-use super::{Refusal, number, text, with_content_type};
+use super::{Cause, Refusal, number, text, with_content_type};
 use crate::clock::{MILLISECOND, Micros, SECOND};
 
 pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -17,32 +17,63 @@ const RESOURCE_EXHAUSTED: u64 = 8;
 const INTERNAL: u64 = 13;
 const UNAVAILABLE: u64 = 14;
 
-pub(super) const GRPC: &str = "application/grpc";
+const GRPC: &str = "application/grpc";
 
-/// Which of the gRPC content types the headers declare, without its codec.
-pub(super) fn content_type(headers: &HeaderMap) -> Option<&'static str> {
-    let declared = headers.get(CONTENT_TYPE)?.as_bytes();
-    let base = declared.split(|byte| b"+;".contains(byte)).next()?.trim_ascii();
-    let known = [GRPC, "application/grpc-web", "application/grpc-web-text"];
-    known.into_iter().find(|known| base.eq_ignore_ascii_case(known.as_bytes()))
+/// No codec that a client really names is longer.
+const MAX_CODEC_BYTES: usize = 32;
+
+/// One of the gRPC content types.
+#[derive(Clone, Copy)]
+pub(super) struct ContentType<'a> {
+    base: &'static str,
+    /// What follows a plus sign, which is still the client's text.
+    codec: Option<&'a [u8]>,
+}
+
+impl<'a> ContentType<'a> {
+    #[cfg(feature = "tonic")]
+    pub(super) const PLAIN: Self = Self { base: GRPC, codec: None };
+
+    pub(super) fn of(headers: &'a HeaderMap) -> Option<Self> {
+        let declared = headers.get(CONTENT_TYPE)?.as_bytes().split(|&byte| byte == b';').next()?;
+        let mut parts = declared.splitn(2, |&byte| byte == b'+').map(<[u8]>::trim_ascii);
+        let (base, codec) = (parts.next()?, parts.next());
+        let known = [GRPC, "application/grpc-web", "application/grpc-web-text"];
+        let base = known.into_iter().find(|known| base.eq_ignore_ascii_case(known.as_bytes()))?;
+        Some(Self { base, codec })
+    }
+
+    /// Some clients read a reply in another codec than their request's as an internal error.
+    fn for_reply(self) -> HeaderValue {
+        let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
+        let is_name = |codec: &&[u8]| {
+            (1..=MAX_CODEC_BYTES).contains(&codec.len()) && codec.iter().all(is_plain)
+        };
+        match self.codec.filter(is_name) {
+            Some(codec) => {
+                text(&format!("{}+{}", self.base, codec.to_ascii_lowercase().escape_ascii()))
+            }
+            None => HeaderValue::from_static(self.base),
+        }
+    }
 }
 
 /// The body is empty, so that hyper sends one HEADERS frame that ends the stream.
-pub(super) fn trailers_only(refusal: &Refusal, content_type: &'static str) -> Response<Bytes> {
-    let mut response = with_content_type(Bytes::new(), HeaderValue::from_static(content_type));
+pub(super) fn trailers_only(refusal: &Refusal, content_type: ContentType<'_>) -> Response<Bytes> {
+    let mut response = with_content_type(Bytes::new(), content_type.for_reply());
     let headers = response.headers_mut();
-    let code = match refusal {
-        Refusal::Denied(denial) if denial.is_unavailable() => UNAVAILABLE,
-        Refusal::Denied(_) => RESOURCE_EXHAUSTED,
-        Refusal::MissingKey(_) => INVALID_ARGUMENT,
-        Refusal::NoPeer => INTERNAL,
+    let code = match &refusal.0 {
+        Cause::Denied(denial) if denial.is_unavailable() => UNAVAILABLE,
+        Cause::Denied(_) => RESOURCE_EXHAUSTED,
+        Cause::MissingKey(_) => INVALID_ARGUMENT,
+        Cause::NoPeer => INTERNAL,
     };
-    let message = refusal.message();
+    let message = refusal.to_string();
     headers.insert(STATUS, number(code));
     headers.insert(MESSAGE, text(&message));
 
-    let Refusal::Denied(denial) = refusal else { return response };
-    match denial.decision().verdict().wait() {
+    let Some(denial) = refusal.denial() else { return response };
+    match denial.decision().worst().wait() {
         Some(wait) => {
             let millis = wait.div_ceil(MILLISECOND).clamp(1, i32::MAX as u64);
             headers.insert(PUSHBACK, number(millis));

@@ -3,74 +3,54 @@
 mod convert;
 mod grpc;
 mod headers;
+mod lists;
 mod problem;
+mod refusal;
+mod renderer;
 mod status;
+mod style;
 
 use bytes::Bytes;
-pub use headers::HeaderStyle;
+pub(crate) use convert::Reported;
 pub(crate) use headers::QuotaHeaders;
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
+pub(crate) use refusal::Cause;
+pub use refusal::Refusal;
+pub(crate) use renderer::Renderer;
 pub use status::ResponseStatus;
+pub use style::HeaderStyle;
 
 use crate::clock::{Micros, SECOND};
-use crate::decision::Denial;
-use crate::identity::Name;
-use crate::key::NoPeer;
-
-/// Why the inner service is not called.
-#[derive(Debug)]
-pub(crate) enum Refusal {
-    Denied(Denial),
-    MissingKey(Name),
-    NoPeer,
-}
-
-impl Refusal {
-    pub(crate) fn message(&self) -> String {
-        match self {
-            Self::Denied(denial) => denial.to_string(),
-            Self::MissingKey(rule) => {
-                format!("the request lacks the key that the rule {} counts by", rule.as_str())
-            }
-            Self::NoPeer => NoPeer::ADVICE.to_owned(),
-        }
-    }
-}
-
-/// The reply in the request's own protocol. `custom` may replace an HTTP denial's status and body.
-pub(crate) fn refuse(
-    refusal: &Refusal,
-    request_headers: &HeaderMap,
-    style: HeaderStyle,
-    custom: impl FnOnce(&Denial) -> Option<Response<Bytes>>,
-) -> Response<Bytes> {
-    let denial = if let Refusal::Denied(denial) = refusal { Some(denial) } else { None };
-    let mut response = match grpc::content_type(request_headers) {
-        Some(content_type) => grpc::trailers_only(refusal, content_type),
-        None => {
-            let mut response =
-                denial.and_then(custom).unwrap_or_else(|| problem::response(refusal));
-            if let Some(wait) = denial.and_then(|denial| denial.decision().verdict().wait()) {
-                response.headers_mut().entry(RETRY_AFTER).or_insert(number(retry_seconds(wait)));
-            }
-            response
-        }
-    };
-    if let Some(decision) = denial.map(Denial::decision) {
-        let rules = decision.outcomes.iter().map(|outcome| (&outcome.name, &outcome.status));
-        QuotaHeaders::new(style, rules).add_to(response.headers_mut());
-    }
-    response
-}
 
 /// Rounded up, so that a client which obeys it is not too early.
 fn retry_seconds(wait: Micros) -> u64 {
     wait.div_ceil(SECOND).max(1)
 }
 
+/// Most limits and remainders are small. Their digits are in a table, and need no allocation.
+#[inline]
 fn number(value: u64) -> HeaderValue {
-    text(itoa::Buffer::new().format(value))
+    const DIGITS: usize = 4;
+    const TABLED: usize = 10_usize.pow(DIGITS as u32);
+    static BYTES: [u8; TABLED * DIGITS] = {
+        let (mut bytes, mut at) = ([0; TABLED * DIGITS], 0);
+        while at < TABLED * DIGITS {
+            let place = 10_usize.pow((DIGITS - 1 - at % DIGITS) as u32);
+            bytes[at] = b'0' + (at / DIGITS / place % 10) as u8;
+            at += 1;
+        }
+        bytes
+    };
+    static PADDED: &str = match str::from_utf8(&BYTES) {
+        Ok(padded) => padded,
+        Err(_) => unreachable!(),
+    };
+    if value >= TABLED as u64 {
+        return text(itoa::Buffer::new().format(value));
+    }
+    let (end, length) = ((value as usize + 1) * DIGITS, value.max(1).ilog10() as usize + 1);
+    HeaderValue::from_static(&PADDED[end - length..end])
 }
 
 /// Only for the crate's own words, digits and limit names, all of which a header can hold.
@@ -84,4 +64,14 @@ fn with_content_type(body: Bytes, content_type: HeaderValue) -> Response<Bytes> 
     *response.headers_mut() = HeaderMap::with_capacity(8);
     response.headers_mut().insert(CONTENT_TYPE, content_type);
     response
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn numbers_are_the_same_inside_the_table_and_past_it() {
+        for value in (0..10_100).chain([u64::MAX]) {
+            assert_eq!(super::number(value), value.to_string());
+        }
+    }
 }

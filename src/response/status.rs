@@ -15,7 +15,7 @@ impl ResponseStatus {
     /// `None` for a gRPC response whose status is yet to come.
     pub(crate) fn of<B>(response: &Response<B>) -> Option<Self> {
         let (http, grpc) = (response.status(), grpc_code(response.headers()));
-        let is_grpc = http == StatusCode::OK && grpc::content_type(response.headers()).is_some();
+        let is_grpc = http == StatusCode::OK && grpc::ContentType::of(response.headers()).is_some();
         (grpc.is_some() || !is_grpc).then_some(Self { http, grpc })
     }
 

@@ -18,13 +18,13 @@ macro_rules! nameable {
 }
 
 nameable!(Copied: Clone, Copy, Debug, PartialEq, Eq;
-    Algorithm, Allowance, HeaderStyle, KeyId, OnFailure, OnMissingKey, PeerAddr, Quota, ResponseStatus);
+    Algorithm, Allowance, HeaderStyle, KeyId, OnFailure, OnMissingKey, PeerAddr, Quota, ResponseStatus, Verdict);
 nameable!(Compared: Clone, Debug, PartialEq, Eq; Charge, Decision, Denial, Key, Limit, Networks, Outcome);
 nameable!(Cloned: Clone, Debug;
     Admission, Clock, Count, Error, Extractor, FaultyBackend, Health, Limiter, ManualClock, Proxies,
-    RateLimit<Router>, RateLimitLayer, RedisBackend, RedisCredentials, Rule);
+    RateLimit<Router>, RateLimitLayer, RedisBackend, Refusal, RedisCredentials, Rule);
 nameable!(Owned: Debug;
-    LimiterBuilder, MemoryBackend, RateLimitLayerBuilder, Receipt, RedisBuilder, ResponseBody<String>, Settlement);
+    LimiterBuilder, MemoryBackend, Meter, RateLimitLayerBuilder, Receipt, RedisBuilder, ResponseBody<String>, Settlement);
 nameable!(Polled: Debug; ResponseFuture<Router, Body>);
 
 #[test]

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::budget::Budget;
 use super::eviction::{Newcomer, Probation};
 use super::shard::Shard;
-use super::storage::Judged;
+use super::storage::{Job, Judged};
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, Status, Statuses};
 use crate::identity::Fingerprint;
@@ -34,6 +34,9 @@ const LOGS_PER_TRIM: usize = 4_096;
 #[repr(align(128))]
 struct Aligned(Mutex<Shard>);
 
+/// The shards that a request holds, with their indices, in order.
+type Locks<'a> = SmallVec<[(usize, MutexGuard<'a, Shard>); 4]>;
+
 pub(crate) struct MemoryCounters {
     /// A power of two of them.
     shards: Box<[Aligned]>,
@@ -55,7 +58,7 @@ struct Trim {
 impl MemoryCounters {
     pub(super) fn new(max_keys: usize, max_log_entries: usize, clock: Clock) -> Self {
         // The first reading of the system's clock is slow, and no request should be the one to wait.
-        clock.now();
+        clock.steady_now();
         let max_keys = max_keys.clamp(1, MAX_KEYS);
         let wanted = (max_keys / USUAL_KEYS_PER_SHARD).clamp(USUAL_SHARDS, MAX_SHARDS);
         let count = wanted.min(max_keys / MIN_KEYS_PER_SHARD).next_power_of_two();
@@ -81,68 +84,95 @@ impl MemoryCounters {
     }
 
     /// Judges 1 to 64 checks together, applies them, and adds an answer for each.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn run(&self, checks: &[Check<'_>], statuses: &mut Statuses) {
-        match checks {
-            [only] => statuses.push(self.run_one(only)),
-            several => self.run_several(several, statuses),
+        let first = statuses.len();
+        checks.iter().for_each(|check| statuses.push(Status::unanswered(check)));
+        match (checks, &mut statuses[first..]) {
+            ([check], [status]) => self.answer_one(check, status),
+            (checks, statuses) => self.answer_several(checks, statuses),
         }
     }
 
-    /// A lone check needs no order among locks, and no verdict before it is applied.
-    #[inline(always)]
+    /// [`run`](Self::run) for a lone check.
     pub(crate) fn run_one(&self, check: &Check<'_>) -> Status {
-        self.free_log_entries_for(check);
-        // Read before the lock is taken, so that threads on one key wait less for each other.
-        let (counter, now) = (check.counter(), self.clock.now());
-        let mut shard = self.lock(self.shard_of(counter));
-        let Some(position) = shard.table.find(counter) else {
-            // It may have been swept just now, as expired at a later time than was read above.
-            let now = self.clock.now();
-            let (status, newcomer) = shard.create(check, Judged::Alone, now, &self.budget);
-            self.unlock(shard, now);
-            newcomer.inspect(|&newcomer| self.give_place(newcomer, now));
-            return status;
-        };
-        let status = shard.update(position, check, Judged::Alone, now, &self.budget);
-        self.unlock(shard, now);
+        let mut status = Status::unanswered(check);
+        self.answer_one(check, &mut status);
         status
     }
 
-    fn run_several(&self, checks: &[Check<'_>], statuses: &mut Statuses) {
-        checks.iter().for_each(|check| self.free_log_entries_for(check));
-        // Locks are always taken in this order, so two requests cannot deadlock.
-        let mut indices: SmallVec<[_; 4]> =
-            checks.iter().map(|check| self.shard_of(check.counter())).collect();
-        indices.sort_unstable();
-        indices.dedup();
-        let mut shards: SmallVec<[_; 4]> = indices.iter().map(|&index| self.lock(index)).collect();
-        let held = |counter| indices.partition_point(|&index| index < self.shard_of(counter));
-        let now = self.clock.now();
-
-        let fits = |check: &Check<'_>| {
-            let counter = check.counter();
-            shards[held(counter)].fits(check, counter, now)
-        };
-        let verdicts: SmallVec<[bool; 8]> = checks.iter().map(fits).collect();
-        let admitted =
-            checks.iter().zip(&verdicts).all(|(check, &fits)| fits || check.limit.shadow);
-
-        let mut newcomers = SmallVec::<[_; 4]>::new();
-        for (check, &fits) in checks.iter().zip(&verdicts) {
-            let (counter, judged) = (check.counter(), Judged::Together { fits, admitted });
-            let shard = &mut shards[held(counter)];
-            statuses.push(match shard.table.find(counter) {
-                Some(position) => shard.update(position, check, judged, now, &self.budget),
-                None => {
-                    let (status, newcomer) = shard.create(check, judged, now, &self.budget);
-                    newcomers.extend(newcomer);
-                    status
-                }
-            });
+    /// Fills in an [unanswered](Status::unanswered) status.
+    ///
+    /// A lone check needs no order among locks, and no verdict before it is applied.
+    pub(crate) fn answer_one(&self, check: &Check<'_>, status: &mut Status) {
+        self.free_log_entries_for(check);
+        let counter = check.counter();
+        let mut shard = self.lock(self.shard_of(counter));
+        let position = shard.table.find(counter);
+        // Under the lock, or a missing counter might have been swept at a later time than this. It
+        // also costs least here, while the slot is on its way from memory.
+        let now = self.clock.steady_now();
+        status.is_steady = self.clock.is_system();
+        let (judged, budget) = (Judged::Alone, &*self.budget);
+        if let Some(position) = position {
+            shard.update(position, Job { check, judged, now, budget, status });
+            self.unlock(shard, now);
+        } else {
+            let newcomer = shard.create(Job { check, judged, now, budget, status });
+            self.unlock(shard, now);
+            newcomer.inspect(|&newcomer| self.give_place(newcomer, now));
         }
-        shards.into_iter().for_each(|shard| self.unlock(shard, now));
-        newcomers.into_iter().for_each(|newcomer| self.give_place(newcomer, now));
+    }
+
+    fn answer_several(&self, checks: &[Check<'_>], statuses: &mut [Status]) {
+        let mut counters = SmallVec::<[Fingerprint; 4]>::new();
+        for check in checks {
+            self.free_log_entries_for(check);
+            counters.push(check.counter());
+        }
+        let mut locks = Locks::new();
+        self.lock_in_order(&counters, &mut locks);
+        let now = self.clock.steady_now();
+
+        let mut admitted = true;
+        for ((check, &counter), status) in checks.iter().zip(&counters).zip(&mut *statuses) {
+            status.fits = self.held(&mut locks, counter).fits(check, counter, now);
+            status.is_steady = self.clock.is_system();
+            admitted &= !status.refuses();
+        }
+
+        let mut newcomers = SmallVec::<[Newcomer; 4]>::new();
+        for ((check, &counter), status) in checks.iter().zip(&counters).zip(statuses) {
+            let judged = Judged::Together { fits: status.fits, admitted };
+            let job = Job { check, judged, now, budget: &self.budget, status };
+            let shard = self.held(&mut locks, counter);
+            match shard.table.find(counter) {
+                Some(position) => shard.update(position, job),
+                None => newcomers.extend(shard.create(job)),
+            }
+        }
+        while let Some((_, shard)) = locks.pop() {
+            self.unlock(shard, now);
+        }
+        newcomers.iter().for_each(|&newcomer| self.give_place(newcomer, now));
+    }
+
+    /// Locks are always taken from the lowest shard up, so two requests cannot deadlock.
+    #[inline]
+    fn lock_in_order<'a>(&'a self, counters: &[Fingerprint], locks: &mut Locks<'a>) {
+        let indices = || counters.iter().map(|&counter| self.shard_of(counter));
+        let mut lowest = 0;
+        while let Some(index) = indices().filter(|&index| index >= lowest).min() {
+            locks.push((index, self.lock(index)));
+            lowest = index + 1;
+        }
+    }
+
+    #[inline]
+    fn held<'a>(&self, locks: &'a mut Locks<'_>, counter: Fingerprint) -> &'a mut Shard {
+        let wanted = self.shard_of(counter);
+        let position = locks.iter().filter(|(index, _)| *index < wanted).count();
+        &mut locks[position].1
     }
 
     /// Counts a new counter against the cap, evicting another if it must. It may lock any shard.
@@ -175,7 +205,7 @@ impl MemoryCounters {
     /// Idle logs keep their expired entries until this drops them, a few shards at a time.
     #[cold]
     fn trim_logs(&self) {
-        let now = self.clock.now();
+        let now = self.clock.steady_now();
         let Ok(mut last) = self.last_trim.try_lock() else { return };
         if now.abs_diff(last.at) < last.rest {
             return;
@@ -216,10 +246,24 @@ impl MemoryCounters {
         (counter.0[1] >> 16) as usize & (self.shards.len() - 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock(&self, index: usize) -> MutexGuard<'_, Shard> {
-        self.shards[index].0.lock().unwrap_or_else(PoisonError::into_inner)
+        let mutex = &self.shards[index].0;
+        mutex.try_lock().ok().unwrap_or_else(|| lock_contended(mutex))
     }
+}
+
+/// Stands back before trying again. The mutex's own wait watches the lock, which pulls its cache
+/// line from the holder and makes two threads on one key a third as fast.
+#[cold]
+fn lock_contended(mutex: &Mutex<Shard>) -> MutexGuard<'_, Shard> {
+    for spins in [16, 32, 64] {
+        (0..spins).for_each(|_| std::hint::spin_loop());
+        if let Ok(shard) = mutex.try_lock() {
+            return shard;
+        }
+    }
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl fmt::Debug for MemoryCounters {

@@ -4,16 +4,18 @@ use super::budget::Budget;
 use super::eviction::Newcomer;
 use super::pool::MAX_HANDLES;
 use super::slot::Slot;
-use super::storage::{Judged, Storage};
+use super::storage::{Job, Storage};
 use super::table::Table;
 use crate::clock::Micros;
-use crate::counter::{Check, Effect, Status};
+use crate::counter::{Check, Effect};
 use crate::identity::Fingerprint;
 
 /// Slots that hold several counters, so that expired ones leave faster than new ones arrive.
 const SLOTS_SWEPT_PER_INSERT: usize = 6;
 
+/// In this order, so that all that a check writes here shares a cache line with the lock.
 #[derive(Debug, Default)]
+#[repr(C)]
 pub(super) struct Shard {
     pub(super) table: Table,
     /// How many checks it has had. It wraps.
@@ -33,47 +35,33 @@ impl Shard {
 
     /// Applies a check to the counter at `position`.
     #[inline(always)]
-    pub(super) fn update(
-        &mut self,
-        position: usize,
-        check: &Check<'_>,
-        judged: Judged,
-        now: Micros,
-        budget: &Budget,
-    ) -> Status {
-        let slot = &mut self.table.slots[position];
-        let (status, effect) = self.storage.apply(slot, check, judged, now, budget);
-        if effect == Effect::Lowered {
+    pub(super) fn update(&mut self, position: usize, job: Job<'_>) {
+        let Job { now, budget, .. } = job;
+        if self.storage.apply(&mut self.table.slots[position], job) == Effect::Lowered {
             self.remove_if_expired(position, now, budget);
         }
-        status
     }
 
     /// Applies a check to a counter that is missing, and stores it if it is then worth keeping. The
     /// caller must have the [`Newcomer`] given a place, once it holds no lock.
     #[inline(never)]
-    pub(super) fn create(
-        &mut self,
-        check: &Check<'_>,
-        judged: Judged,
-        now: Micros,
-        budget: &Budget,
-    ) -> (Status, Option<Newcomer>) {
+    pub(super) fn create(&mut self, job: Job<'_>) -> Option<Newcomer> {
+        let Job { check, now, budget, .. } = job;
         let counter = check.counter();
         let mut slot = Slot::new(counter, now);
         self.storage.occupy(&mut slot, check.quota());
-        let (status, effect) = self.storage.apply(&mut slot, check, judged, now, budget);
+        let effect = self.storage.apply(&mut slot, job);
         // No shard nears this size unless the hash fails, and then it must not panic.
         let has_handles = self.table.len() + 1 < MAX_HANDLES;
         if !matches!(effect, Effect::Charged | Effect::Locked) || !has_handles {
             self.storage.vacate(slot, budget);
-            return (status, None);
+            return None;
         }
         let newcomer = Newcomer::new(counter, budget);
         slot.newcomer_mark = newcomer.mark;
         self.sweep(SLOTS_SWEPT_PER_INSERT, now, budget);
         self.table.insert(slot);
-        (status, Some(newcomer))
+        Some(newcomer)
     }
 
     /// Looks at the next few slots, and removes the counters that have expired.

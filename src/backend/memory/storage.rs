@@ -37,6 +37,16 @@ macro_rules! with_usage_type {
     };
 }
 
+/// A check on its way to its counter.
+pub(super) struct Job<'a> {
+    pub(super) check: &'a Check<'a>,
+    pub(super) judged: Judged,
+    pub(super) now: Micros,
+    pub(super) budget: &'a Budget,
+    /// Where the answer goes.
+    pub(super) status: &'a mut Status,
+}
+
 /// What is known of a request when one of its checks is applied.
 #[derive(Clone, Copy)]
 pub(super) enum Judged {
@@ -88,16 +98,23 @@ impl Storage {
     }
 
     #[inline(always)]
-    pub(super) fn apply(
-        &mut self,
-        slot: &mut Slot,
-        check: &Check<'_>,
-        judged: Judged,
-        now: Micros,
-        budget: &Budget,
-    ) -> (Status, Effect) {
-        with_usage_type!(check.quota().algorithm, U => {
-            self.apply_as::<U>(slot, check, judged, now, budget)
+    pub(super) fn apply(&mut self, slot: &mut Slot, job: Job<'_>) -> Effect {
+        let check = job.check;
+        let is_usual = matches!(check.op, Op::Take { need: 1.., .. })
+            && !check.wants_receipt
+            && slot.extension.is_none()
+            && self.quota(slot) == check.quota();
+        if is_usual && check.quota().algorithm == Algorithm::TokenBucket {
+            return self.apply_as::<TokenBucket, true>(slot, job);
+        }
+        self.apply_out_of_line(slot, job, is_usual)
+    }
+
+    #[inline(never)]
+    fn apply_out_of_line(&mut self, slot: &mut Slot, job: Job<'_>, is_usual: bool) -> Effect {
+        with_usage_type!(job.check.quota().algorithm, U => match is_usual {
+            true => self.apply_as::<U, true>(slot, job),
+            false => self.apply_as::<U, false>(slot, job),
         })
     }
 
@@ -132,22 +149,25 @@ impl Storage {
         slot: &Slot,
         read: impl FnOnce(&Counter<U>, &Quota) -> T,
     ) -> T {
-        let counter = self.load::<U>(slot);
-        let result = read(&counter, self.quota(slot));
+        let quota = *self.quota(slot);
+        let counter = self.load::<U>(slot, slot.extension, &quota);
+        let result = read(&counter, &quota);
         counter.usage.put_back(slot, self);
         result
     }
 
+    /// The usual check asks for room, with no receipt, in a compact counter whose quota has not
+    /// changed. Compiled apart for that, this takes a third of the instructions.
     #[inline(always)]
-    fn apply_as<U: Stored>(
+    fn apply_as<U: Stored, const IS_USUAL: bool>(
         &mut self,
         slot: &mut Slot,
-        check: &Check<'_>,
-        judged: Judged,
-        now: Micros,
-        budget: &Budget,
-    ) -> (Status, Effect) {
-        let mut counter = self.load::<U>(slot);
+        job: Job<'_>,
+    ) -> Effect {
+        let Job { check, judged, now, budget, status } = job;
+        let check = &Check { wants_receipt: !IS_USUAL && check.wants_receipt, ..*check };
+        let last_quota = if IS_USUAL { *check.quota() } else { *self.quota(slot) };
+        let mut counter = self.load::<U>(slot, slot.extension.filter(|_| !IS_USUAL), &last_quota);
         let generation = counter.generation;
         if generation == 0 && (check.wants_receipt || matches!(check.op, Op::Refund { .. })) {
             // A new receipt needs a generation, and an old one must not match the lack of one.
@@ -160,27 +180,32 @@ impl Storage {
         let log_entries = counter.usage.before_change(budget);
         let effect = counter.apply(check, fits, admitted, now);
         budget.log_resized(log_entries, counter.usage.log_entries());
-        let status = counter.status(check, fits, now);
+        status.answer(fits, &counter, now);
 
         if effect != Effect::None {
             let is_new_receipt = check.wants_receipt && effect == Effect::Charged;
             if !is_new_receipt && counter.generation != generation {
                 counter.generation = 0;
             }
-            if effect == Effect::Charged && self.quota(slot) != check.quota() {
+            if effect == Effect::Charged && !IS_USUAL && last_quota != *check.quota() {
                 self.change_quota(slot, check.quota());
             }
             self.store(slot, &counter, check.quota().period);
         }
         counter.usage.put_back(slot, self);
-        (status, effect)
+        effect
     }
 
     #[inline(always)]
-    fn load<U: Stored>(&mut self, slot: &Slot) -> Counter<U> {
-        let extension = slot.extension.map(|handle| self.extensions[handle]).unwrap_or_default();
+    fn load<U: Stored>(
+        &mut self,
+        slot: &Slot,
+        extension: Option<Handle>,
+        quota: &Quota,
+    ) -> Counter<U> {
+        let extension = extension.map(|handle| self.extensions[handle]).unwrap_or_default();
         let Extension { generation, locked_until, .. } = extension;
-        let usage = U::take_out(slot, &extension, self);
+        let usage = U::take_out(slot, &extension, quota, self);
         Counter { generation, written: slot.written, locked_until, usage }
     }
 
@@ -215,7 +240,7 @@ impl Storage {
         slot.quota = Some(self.quotas.acquire(quota));
     }
 
-    #[inline]
+    #[inline(always)]
     fn quota(&self, slot: &Slot) -> &Quota {
         &self.quotas[slot.quota.expect("an empty slot is never read")]
     }
@@ -223,7 +248,7 @@ impl Storage {
 
 /// How an algorithm's usage lies in memory: packed into the slot, or for a log beside it.
 trait Stored: Chargeable {
-    fn take_out(slot: &Slot, extension: &Extension, storage: &mut Storage) -> Self;
+    fn take_out(slot: &Slot, extension: &Extension, quota: &Quota, storage: &mut Storage) -> Self;
 
     /// Writes whatever lies in the slot and its extension.
     fn write(&self, slot: &mut Slot, extension: &mut Extension, period: Micros);
@@ -246,10 +271,9 @@ trait Stored: Chargeable {
 
 impl<U: Packed> Stored for U {
     #[inline(always)]
-    fn take_out(slot: &Slot, extension: &Extension, storage: &mut Storage) -> Self {
+    fn take_out(slot: &Slot, extension: &Extension, quota: &Quota, _: &mut Storage) -> Self {
         let number = u128::from(extension.high_word) << 64 | u128::from(slot.word);
-        let (quota, written, total) = (storage.quota(slot), slot.written, extension.total);
-        Self::unpack(number, Beside { quota, written, total })
+        Self::unpack(number, Beside { quota, written: slot.written, total: extension.total })
     }
 
     #[inline(always)]
@@ -261,7 +285,7 @@ impl<U: Packed> Stored for U {
 }
 
 impl Stored for SlidingLog {
-    fn take_out(slot: &Slot, _: &Extension, storage: &mut Storage) -> Self {
+    fn take_out(slot: &Slot, _: &Extension, _: &Quota, storage: &mut Storage) -> Self {
         mem::take(&mut storage.logs[log_handle(slot)].entries)
     }
 

@@ -6,6 +6,8 @@ use super::slot::Slot;
 use crate::identity::Fingerprint;
 
 const MIN_SLOTS: usize = 8;
+/// Up to this size a table stays half empty, which costs little and makes most probes one step.
+const SMALL_SLOTS: usize = 512;
 
 #[derive(Debug, Default)]
 pub(super) struct Table {
@@ -35,7 +37,8 @@ impl Table {
     /// Adds a counter that is not there. Any position may change.
     pub(super) fn insert(&mut self, slot: Slot) {
         self.len += 1;
-        if self.len * 4 > self.slots.len() * 3 {
+        let quarters_usable = if self.slots.len() < SMALL_SLOTS { 2 } else { 3 };
+        if self.len * 4 > self.slots.len() * quarters_usable {
             self.resize(self.slots.len() * 5 / 4);
         }
         self.place(slot);
@@ -58,10 +61,10 @@ impl Table {
         removed
     }
 
-    /// Gives memory back once three quarters of the slots are empty. Any position may change.
+    /// Gives memory back once most slots are empty. Any position may change.
     pub(super) fn shrink_if_sparse(&mut self) {
-        if self.slots.len() > 4 * self.len.max(MIN_SLOTS) {
-            self.resize(2 * self.len);
+        if self.slots.len() > 6 * self.len.max(MIN_SLOTS) {
+            self.resize(3 * self.len);
         }
     }
 

@@ -141,6 +141,27 @@ on_every_backend! {
         assert_eq!(rig.limiter.peek(&output, "team").await.remaining(), Some(80));
     }
 
+    async fn only_cancelling_lifts_a_lockout(rig) {
+        for limit in each_algorithm("2/60s").map(|limit| limit.lockout(seconds(600.0))) {
+            let [first, second] = [rig.reserve(&limit, 1).await, rig.reserve(&limit, 1).await];
+            assert_eq!(rig.wait(&limit, 1).await, seconds(600.0));
+            first.settle(0).await.unwrap();
+            assert_eq!(rig.wait(&limit, 1).await, seconds(600.0));
+            second.cancel().await.unwrap();
+            assert_eq!(rig.admitted(&limit, 2).await, 2, "{limit:?}");
+        }
+    }
+
+    async fn a_meter_works_from_an_estimate_of_zero(rig) {
+        let limit = limit("10/60s");
+        let reserve = async || rig.limiter.reserve([Charge::new(&limit, KEY).cost(0).metered()]).await;
+        let mut meter = reserve().await.unwrap().take_meter("limit").unwrap();
+        meter.add(12);
+        meter.settle().await.unwrap();
+        assert_eq!(rig.limiter.usage(&limit, KEY).await.unwrap().used(), 12);
+        assert_eq!(reserve().await.unwrap_err().retry_after(), Some(seconds(18.0)));
+    }
+
     async fn cost_zero_has_no_receipt(rig) {
         let admission = rig.limiter.reserve([Charge::new(&limit("1/60s"), KEY).cost(0)]).await.unwrap();
         assert!(admission.take_receipt("limit").is_none());

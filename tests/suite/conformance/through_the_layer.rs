@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_quota::{Admission, Count, RateLimitLayer, Rule, key};
 
-use super::{KEY, Rig};
+use super::{KEY, Rig, each_algorithm};
 use crate::layer::{Tester, get, request, status_service};
 use crate::support::{PATIENCE, limit, quota, seconds, until};
 
@@ -99,6 +99,70 @@ on_every_backend! {
             assert_eq!(rig.used(&limit(text)).await, let_in as u64);
             assert_eq!(service.oneshot(get("/200")).await.unwrap().status(), 429);
         }
+    }
+
+    async fn good_logins_at_once_leave_no_lockout_but_real_failures_do(rig) {
+        for limit in each_algorithm("10/1h") {
+            let (gate, arrived) = (Semaphore::new(0), AtomicUsize::new(0));
+            let slow = service_fn(|request| async {
+                arrived.fetch_add(1, SeqCst);
+                drop(gate.acquire().await);
+                status_service().oneshot(request).await
+            });
+            let logins = Rule::from_limit(limit, key::constant(KEY));
+            let layer = rig.layer(logins.count(Count::failures()).lockout(seconds(14_400.0)));
+            let held = join_all((0..10).map(|_| layer.layer(slow).oneshot(get("/200"))));
+            let eleventh = async {
+                until("ten have arrived", async || arrived.load(SeqCst) == 10).await;
+                assert_eq!(layer.statuses(&["/200"]).await, [429]);
+                gate.add_permits(1);
+            };
+            tokio::join!(held, eleventh);
+            assert_eq!(layer.statuses(&["/200"]).await, [200]);
+
+            assert_eq!(layer.statuses(&["/401"; 10]).await, [401; 10]);
+            assert_eq!(layer.send(get("/200")).await.header("retry-after"), "14400");
+        }
+    }
+
+    async fn a_meter_charges_a_stream_when_it_ends_or_is_cut(rig) {
+        for (text, estimate) in [("100/1h", 0), ("100/2h", 50)] {
+            let handler = service_fn(async |request: Request<Body>| {
+                if request.uri().path() != "/" {
+                    return status_service().oneshot(request).await;
+                }
+                let mut meter = request.extensions().get::<Admission>().unwrap().take_meter("limit").unwrap();
+                let chunks = (0..4).map(move |_| (meter.add(20), Ok::<_, Infallible>("chunk")).1);
+                Ok(Response::new(Body::from_stream(stream::iter(chunks))))
+            });
+            let service = rig.layer(rule(text).cost_from(move |_| estimate).metered()).layer(handler);
+            let is_used = async |used| until("it settles", async || rig.used(&limit(text)).await == used).await;
+
+            assert_eq!(service.clone().oneshot(get("/401")).await.unwrap().status(), 401);
+            assert_eq!(rig.used(&limit(text)).await, 0, "it never reached the handler");
+
+            let mut cut = service.clone().oneshot(get("/")).await.unwrap().into_body();
+            cut.frame().await.unwrap().unwrap();
+            assert_eq!(rig.used(&limit(text)).await, estimate);
+            drop(cut);
+            is_used(20).await;
+
+            service.clone().oneshot(get("/")).await.unwrap().into_body().collect().await.unwrap();
+            is_used(100).await;
+            assert_eq!(service.oneshot(get("/")).await.unwrap().status(), 429);
+        }
+    }
+
+    async fn one_rule_can_be_reset_alone(rig) {
+        let everyone = Rule::new("everyone", quota("9/1h"), key::constant("all"));
+        let layer = RateLimitLayer::builder(rig.limiter.clone()).rules([rule("1/1h"), everyone]).build().unwrap();
+        let head = get("/").into_parts().0;
+        assert_eq!(layer.statuses(&["/", "/"]).await, [200, 429]);
+        layer.reset_rule("limit", &head).await.unwrap();
+        let explained = layer.explain(&head).await.unwrap();
+        assert_eq!([0, 1].map(|rule| explained.outcomes()[rule].used()), [0, 1]);
+        let error = layer.reset_rule("limt", &head).await.unwrap_err().to_string();
+        assert!(error.contains(r#""limt""#) && error.contains("limit, everyone"), "{error}");
     }
 
     async fn a_client_that_disconnects_stays_charged(rig) {

@@ -12,8 +12,10 @@ const GRPC: [(&str, &str); 1] = [("content-type", "application/grpc")];
 async fn the_content_type_chooses_the_protocol() {
     for (sent, answered) in [
         ("application/grpc", "application/grpc"),
-        ("Application/GRPC+proto", "application/grpc"),
-        ("application/grpc-web+json", "application/grpc-web"),
+        ("Application/GRPC+Proto", "application/grpc+proto"),
+        ("application/grpc+json", "application/grpc+json"),
+        ("application/grpc-web+json; charset=utf-8", "application/grpc-web+json"),
+        ("application/grpc+", "application/grpc"),
         ("application/grpc-web-text; charset=utf-8", "application/grpc-web-text"),
         ("application/grpc+\"<script>", "application/grpc"),
         ("application/grpcx", "application/problem+json"),

@@ -87,16 +87,90 @@ async fn a_shadow_alone_sends_nothing() {
 }
 
 #[tokio::test]
-async fn an_outer_layer_leaves_single_values_and_appends_to_lists() {
+async fn an_outer_layer_replaces_looser_single_values_and_appends_to_lists() {
     let nested = async |style| {
         let outer =
             builder().rules([global("outer", "1/1s"), global("HOUR", "7/1h")]).headers(style);
         let service = outer.build().unwrap().layer(layer(style).layer(status_service()));
         Reply::read(service.oneshot(get("/")).await.unwrap()).await
     };
-    assert_eq!(nested(HeaderStyle::XRateLimit).await.header(X[0]), "2");
+    assert_eq!(nested(HeaderStyle::XRateLimit).await.header(X[0]), "1");
     assert_eq!(
         nested(HeaderStyle::Draft11).await.header("ratelimit-policy"),
         r#""hour";q=100;w=3600, "minute";q=2;w=60, "outer";q=1;w=1"#
     );
+}
+
+fn relative(text: &str) -> RateLimitLayer {
+    builder().rule(global("rule", text)).headers(HeaderStyle::XRateLimitRelative).build().unwrap()
+}
+
+#[tokio::test]
+async fn nested_layers_describe_whichever_has_less_left() {
+    for [outer, inner] in [["1/60s", "100/60s"], ["100/60s", "1/60s"]] {
+        let service = relative(outer).layer(relative(inner).layer(status_service()));
+        for status in [200, 429] {
+            let reply = Reply::read(service.clone().oneshot(get("/")).await.unwrap()).await;
+            assert_eq!(reply.status, status);
+            assert_eq!(X.map(|name| reply.header(name)), ["1", "0", "60"]);
+        }
+    }
+}
+
+#[tokio::test]
+async fn single_values_come_from_one_source() {
+    for (relayed, expected) in [
+        (["", "4000", ""], ["5", "4", "12"]),
+        (["9000", "4000", "1"], ["5", "4", "12"]),
+        (["9000", "", ""], ["5", "4", "12"]),
+        (["9000", "many", "1"], ["5", "4", "12"]),
+        (["9000", "2", "1"], ["9000", "2", "1"]),
+        (["", "2", ""], ["", "2", ""]),
+    ] {
+        let upstream = status_service().map_response(move |mut response| {
+            for (name, value) in X.into_iter().zip(relayed).filter(|(_, value)| !value.is_empty()) {
+                response.headers_mut().insert(name, value.parse().unwrap());
+            }
+            response
+        });
+        let response = relative("5/60s").layer(upstream).oneshot(get("/")).await.unwrap();
+        let reply = Reply::read(response).await;
+        assert_eq!(X.map(|name| reply.header(name)), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_draft_6_policy_always_has_a_window() {
+    for (text, policy) in [
+        ("10/500ms", "20;w=1"),
+        ("3/1500ms", "4;w=2"),
+        ("999999999999999/1ms", "999999999999999;w=1"),
+    ] {
+        let layer = builder().rule(global("rule", text)).headers(HeaderStyle::Draft6);
+        assert_eq!(layer.build().unwrap().send(get("/")).await.header("ratelimit-policy"), policy);
+    }
+}
+
+#[tokio::test]
+async fn a_rule_without_headers_still_refuses_with_its_wait() {
+    let rules = [global("abuse", "1/60s").without_headers(), global("plan", "9/9s")];
+    let layer = builder().rules(rules).headers(HeaderStyle::Draft11).build().unwrap();
+    assert_eq!(layer.send(get("/")).await.header("ratelimit"), r#""plan";r=8;t=1"#);
+    let denied = layer.send(get("/")).await;
+    assert_eq!((denied.status, &*denied.header("retry-after")), (429, "60"));
+    assert_eq!(denied.header("ratelimit-policy"), r#""plan";q=9;w=9"#);
+}
+
+#[test]
+fn a_style_reads_from_text_as_people_type_it() {
+    use HeaderStyle::*;
+    for style in [XRateLimit, XRateLimitRelative, Draft6, Draft11, Draft12, None] {
+        for text in
+            [style.to_string(), format!("{style:?}"), format!(" {style} ").replace('-', "_")]
+        {
+            assert_eq!(text.parse::<HeaderStyle>().unwrap(), style);
+        }
+        assert_eq!(serde_json::from_value::<HeaderStyle>(serde_json::json!(style)).unwrap(), style);
+    }
+    assert!("draft 7".parse::<HeaderStyle>().unwrap_err().to_string().contains("draft-11"));
 }

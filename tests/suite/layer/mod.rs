@@ -2,7 +2,10 @@
 
 mod grpc;
 mod headers;
+mod mistakes;
+mod rendering;
 mod responses;
+mod routes;
 mod rules;
 
 use std::convert::Infallible;

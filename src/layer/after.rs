@@ -1,0 +1,81 @@
+//! What is left to do when the inner service has answered an admitted request.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{Response, StatusCode, request::Parts};
+
+use super::counting::Counting;
+use crate::decision::Decision;
+use crate::response::{QuotaHeaders, Renderer, Reported};
+
+/// It waits in the response's future, which axum copies into a box, so all that is rare is boxed.
+pub(super) struct AfterResponse {
+    pub(super) headers: QuotaHeaders,
+    extras: Option<Box<Extras>>,
+}
+
+#[derive(Default)]
+pub(super) struct Extras {
+    /// The layer's, if it has hooks.
+    renderer: Option<Arc<Renderer>>,
+    /// For the hook that renders a denial from its request, in case the handler returns one.
+    request: Option<Parts>,
+    /// For the hook that writes headers.
+    pub(super) decision: Option<Decision>,
+    pub(super) counting: Option<Box<Counting>>,
+}
+
+/// A response, the body to send in place of its own, and the rules that count by its status.
+type Finished<B> = (Response<B>, Option<Bytes>, Option<Box<Counting>>);
+
+impl AfterResponse {
+    #[inline]
+    pub(super) fn new(renderer: &Arc<Renderer>, request: &Parts) -> Self {
+        let extras = renderer.has_hooks().then(|| Extras::for_hooks(renderer, request));
+        Self { headers: QuotaHeaders::empty(renderer.style), extras }
+    }
+
+    pub(super) fn extras(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+
+    /// Whether the response needs only [`add_headers`](Self::add_headers).
+    #[inline]
+    pub(super) fn is_plain<B>(&self, response: &Response<B>) -> bool {
+        self.extras.is_none() && response.extensions().is_empty()
+    }
+
+    #[inline]
+    pub(super) fn add_headers<B>(&self, response: &mut Response<B>) {
+        let is_refusal = response.status() == StatusCode::TOO_MANY_REQUESTS;
+        self.headers.add_to(response.headers_mut(), is_refusal);
+    }
+
+    /// Renders what the handler reports, and adds the headers.
+    #[inline(never)]
+    pub(super) fn finish<B>(&mut self, response: Response<B>) -> Finished<B> {
+        let Extras { renderer, request, decision, counting } =
+            self.extras.take().map(|extras| *extras).unwrap_or_default();
+        let plain = Renderer::without_hooks(self.headers.style);
+        let renderer = renderer.as_deref().unwrap_or(&plain);
+
+        let (mut head, body) = response.into_parts();
+        if let Some(decision) = &decision {
+            renderer.add_own_headers(decision, &mut head.headers);
+        }
+        let Reported { refusal, decisions } = Reported::take(&mut head.extensions);
+        let is_refusal = refusal.is_some() || head.status == StatusCode::TOO_MANY_REQUESTS;
+        let new_body = refusal.and_then(|it| renderer.restyle(&it, request.as_ref(), &mut head));
+        decisions.iter().for_each(|decision| renderer.add_headers(decision, &mut head.headers));
+        self.headers.add_to(&mut head.headers, is_refusal);
+        (Response::from_parts(head, body), new_body, counting)
+    }
+}
+
+impl Extras {
+    fn for_hooks(renderer: &Arc<Renderer>, request: &Parts) -> Box<Self> {
+        let request = renderer.denial_response.as_ref().map(|_| request.clone());
+        Box::new(Self { renderer: Some(renderer.clone()), request, ..Self::default() })
+    }
+}

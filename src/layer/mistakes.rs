@@ -1,0 +1,71 @@
+//! Warns, once, of a rule that works but does not limit as its author meant.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+use http::header::{AUTHORIZATION, COOKIE};
+use http::request::Parts;
+
+use super::OnMissingKey;
+use crate::key::NoPeer;
+use crate::limit::Limit;
+
+/// A key that is missing from the first this many requests is taken to be always missing.
+const MISSES_TO_WARN: u32 = 100;
+/// A request with credentials should have had a key, so its miss counts as this many.
+const CREDENTIALED_MISS: u32 = 20;
+
+#[derive(Debug)]
+pub(super) struct Mistakes {
+    /// Once it is set, a request with a key costs one load here.
+    has_seen_key: AtomicBool,
+    misses: AtomicU32,
+    no_peer: Once,
+}
+
+impl Mistakes {
+    pub(super) fn new() -> Self {
+        Self { has_seen_key: false.into(), misses: 0.into(), no_peer: Once::new() }
+    }
+
+    #[inline]
+    pub(super) fn saw_key(&self) {
+        if !self.has_seen_key.load(Relaxed) {
+            self.has_seen_key.store(true, Relaxed);
+        }
+    }
+
+    pub(super) fn saw_no_key(&self, limit: &Limit, action: OnMissingKey, request: &Parts) {
+        if self.has_seen_key.load(Relaxed) || self.misses.load(Relaxed) >= MISSES_TO_WARN {
+            return;
+        }
+        let headers = &request.headers;
+        let has_credentials = headers.contains_key(AUTHORIZATION)
+            || headers.contains_key(COOKIE)
+            || headers.contains_key("x-api-key");
+        let (weight, effect) = match (action, has_credentials) {
+            (OnMissingKey::Share, true) => (CREDENTIALED_MISS, "they all share one counter"),
+            (OnMissingKey::Share, false) => (1, "they all share one counter"),
+            (OnMissingKey::Skip, true) => (CREDENTIALED_MISS, "it limits nobody"),
+            // Skipping says that anonymous requests are expected, and a 400 is not silent.
+            (OnMissingKey::Skip, false) | (OnMissingKey::Reject, _) => return,
+        };
+        let before = self.misses.fetch_add(weight, Relaxed);
+        if before < MISSES_TO_WARN && before + weight >= MISSES_TO_WARN {
+            tracing::warn!(
+                target: "tower_quota",
+                rule = limit.name(),
+                "no request so far has had this rule's key, so {effect}; if authentication \
+                 supplies the key, put that layer outside the limiter (in axum, add it later), and \
+                 check the extension's type or the header's name"
+            );
+        }
+    }
+
+    #[cold]
+    pub(super) fn saw_no_peer(&self, limit: &Limit) {
+        let report =
+            || tracing::error!(target: "tower_quota", rule = limit.name(), "{}", NoPeer::ADVICE);
+        self.no_peer.call_once(report);
+    }
+}

@@ -1,0 +1,158 @@
+//! A request's way from its head, through the rules and the limiter, to what happens to it.
+
+use std::{slice, sync::Arc};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{Response, request::Parts};
+
+use super::after::AfterResponse;
+use super::config::Config;
+use super::counting::{Counted, Counting};
+use super::rules::{Match, Matches, Rules};
+use crate::counter::{self, Check, Status, Statuses};
+use crate::decision::{Decision, Denial};
+use crate::limiter::{Admission, Pending};
+use crate::response::{Cause, Refusal};
+
+/// Why a request cannot go to the inner service at once.
+pub(super) enum Stop {
+    Refused(Refusal),
+    Undecided(Undecided),
+}
+
+/// A request that a remote backend must decide.
+pub(super) struct Undecided {
+    rules: Arc<Rules>,
+    matches: Vec<Match>,
+    pending: Pending,
+}
+
+pub(super) type Deciding = BoxFuture<'static, Result<(Parts, AfterResponse), Response<Bytes>>>;
+
+/// Admits the request and fills in `after`, if that takes no waiting.
+#[inline]
+pub(super) fn at_once(
+    config: &Config,
+    request: &mut Parts,
+    after: &mut AfterResponse,
+) -> Result<(), Box<Stop>> {
+    if config.skips(request) {
+        return Ok(());
+    }
+    let rules = config.rules.load();
+    match (rules.only(), config.limiter.memory_backend()) {
+        // The same steps as below, without the lists, which cost a lone rule as much as its check.
+        (Some(rule), Some(memory)) => {
+            let mut found = Match::new(0);
+            if !rule.fill(request, &mut found).map_err(refused)? {
+                return Ok(());
+            }
+            let check = rules.check(&found);
+            let mut status = Status::unanswered(&check);
+            memory.answer_one(&check, &mut status);
+            let (checks, statuses) = (slice::from_ref(&check), slice::from_ref(&status));
+            Answered { rules: &rules, matches: slice::from_ref(&found), checks, statuses }
+                .admit(config, request, after)
+                .map_err(refused)
+        }
+        _ => under_any_rules(config, &rules, request, after),
+    }
+}
+
+fn under_any_rules(
+    config: &Config,
+    rules: &Arc<Rules>,
+    request: &mut Parts,
+    after: &mut AfterResponse,
+) -> Result<(), Box<Stop>> {
+    let mut matches = Matches::new();
+    rules.find_matches(request, &mut matches).map_err(refused)?;
+    if matches.is_empty() {
+        config.rules.warn_if_never_given_any();
+        return Ok(());
+    }
+    let (checks, mut statuses) = (rules.checks(&matches), Statuses::new());
+    let Some(pending) = config.limiter.start(&checks, &mut statuses) else {
+        return Answered { rules, matches: &matches, checks: &checks, statuses: &statuses }
+            .admit(config, request, after)
+            .map_err(refused);
+    };
+    drop(checks);
+    let undecided = Undecided { rules: rules.clone(), matches: matches.into_vec(), pending };
+    Err(Box::new(Stop::Undecided(undecided)))
+}
+
+#[cold]
+fn refused(refusal: Refusal) -> Box<Stop> {
+    Box::new(Stop::Refused(refusal))
+}
+
+impl Undecided {
+    pub(super) fn decide(self, config: Arc<Config>, mut request: Parts) -> Deciding {
+        Box::pin(async move {
+            let (rules, matches) = (&*self.rules, &self.matches[..]);
+            let checks = rules.checks(matches);
+            let statuses = config.limiter.finish(&checks, self.pending).await;
+            let mut after = AfterResponse::new(&config.renderer, &request);
+            let answered = Answered { rules, matches, checks: &checks, statuses: &statuses };
+            match answered.admit(&config, &mut request, &mut after) {
+                Ok(()) => Ok((request, after)),
+                Err(refusal) => Err(config.renderer.refuse(&refusal, &request)),
+            }
+        })
+    }
+}
+
+/// A request's matches, the check that each makes, and the status that each got.
+#[derive(Clone, Copy)]
+struct Answered<'a> {
+    rules: &'a Rules,
+    matches: &'a [Match],
+    checks: &'a [Check<'a>],
+    statuses: &'a [Status],
+}
+
+impl Answered<'_> {
+    #[inline(always)]
+    fn admit(
+        self,
+        config: &Config,
+        request: &mut Parts,
+        after: &mut AfterResponse,
+    ) -> Result<(), Refusal> {
+        let Self { checks, statuses, .. } = self;
+        if !counter::admits(statuses) {
+            return Err(Refusal(Cause::Denied(Denial::new(
+                config.limiter.conclude(checks, statuses),
+            ))));
+        }
+        config.limiter.observe(checks, statuses);
+        let names = checks.iter().map(|check| &check.limit.name);
+        after.headers.describe(names.zip(statuses));
+        if config.renderer.headers_from.is_some() {
+            after.extras().decision = Some(Decision::new(checks, statuses));
+        }
+        if checks.iter().any(|check| check.wants_receipt)
+            && let Some(counting) = self.issue_receipts(config, request)
+        {
+            after.extras().counting = Some(counting);
+        }
+        Ok(())
+    }
+
+    /// Hands the receipts to the handler, and to the rules that count by status.
+    #[inline(never)]
+    fn issue_receipts(self, config: &Config, request: &mut Parts) -> Option<Box<Counting>> {
+        let outer = request.extensions.get::<Admission>().cloned();
+        let admission = Admission::new(&config.limiter, self.checks, self.statuses, outer);
+        let options = || self.matches.iter().map(|found| &self.rules.rule_of(found).options);
+        if options().any(|options| options.has_receipt) {
+            request.extensions.insert(admission.clone());
+        }
+        let by_status = options().enumerate().filter(|(_, options)| options.count.needs_status());
+        let counted: Vec<_> =
+            by_status.map(|(index, rule)| Counted { index, count: rule.count.clone() }).collect();
+        (!counted.is_empty()).then(|| Box::new(Counting::new(admission, counted)))
+    }
+}

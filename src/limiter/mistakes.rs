@@ -1,0 +1,83 @@
+//! Warns of uses of a limiter that work, but do not limit as their author meant.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
+
+use super::Limiter;
+use crate::identity::Fingerprint;
+use crate::limit::{Charge, Limit};
+use crate::quota::Quota;
+
+/// A layer's hold on the names of its rules. Dropping it frees them.
+#[derive(Debug, Default)]
+pub(crate) struct Claim(Arc<()>);
+
+#[derive(Debug)]
+pub(super) struct Mistakes {
+    /// By each limit's fingerprint, which is the same exactly when two rules share counters.
+    claimed: Mutex<HashMap<Fingerprint, Claimed>>,
+    never_charged: Once,
+}
+
+#[derive(Debug)]
+struct Claimed {
+    quota: Quota,
+    by: Weak<()>,
+    has_warned: bool,
+}
+
+impl Default for Mistakes {
+    fn default() -> Self {
+        Self { claimed: Mutex::default(), never_charged: Once::new() }
+    }
+}
+
+impl Mistakes {
+    #[inline]
+    pub(super) fn warn_if_never_charged(&self, charges: &[Charge]) {
+        if let Some(charge) = charges.iter().find(|it| it.afterwards || it.is_metered) {
+            self.never_charged.call_once(|| {
+                tracing::warn!(
+                    target: "tower_quota",
+                    limit = charge.limit.name(),
+                    "a check issues no receipt, so a charge that is to be made afterwards or metered \
+                     never will be; call `reserve`, or `peek_all` if only the answer is wanted"
+                );
+            });
+        }
+    }
+}
+
+impl Limiter {
+    /// Notes a layer's limits, and warns if another layer counts on the same counters under another
+    /// quota. Equal quotas are taken for a budget that is shared on purpose.
+    pub(crate) fn claim<'a>(&self, limits: impl Iterator<Item = &'a Limit>) -> Claim {
+        let claim = Claim::default();
+        let mut claimed = self.0.mistakes.claimed.lock().unwrap_or_else(PoisonError::into_inner);
+        // Only when the map would grow, so that building many layers stays linear.
+        if claimed.len() == claimed.capacity() {
+            claimed.retain(|_, held| held.by.strong_count() > 0);
+        }
+        for limit in limits {
+            match claimed.get_mut(&limit.fingerprint).filter(|held| held.by.strong_count() > 0) {
+                Some(held) if held.quota == limit.quota || held.has_warned => {}
+                Some(held) => {
+                    held.has_warned = true;
+                    tracing::warn!(
+                        target: "tower_quota",
+                        rule = limit.name(),
+                        "two layers on one limiter each have this rule, at {} and at {}, so they \
+                         share counters and neither quota holds; give each rule its own name",
+                        held.quota,
+                        limit.quota,
+                    );
+                }
+                None => {
+                    let (quota, by) = (limit.quota, Arc::downgrade(&claim.0));
+                    claimed.insert(limit.fingerprint, Claimed { quota, by, has_warned: false });
+                }
+            }
+        }
+        claim
+    }
+}

@@ -1,0 +1,123 @@
+//! Each mistake is logged once, with its rule and its fix. Its sound twin is not logged at all.
+
+use tower_quota::{Allowance, Charge, Limiter, MemoryBackend, OnMissingKey, RateLimitLayer};
+use tower_quota::{Rule, key};
+
+use super::{Tester, builder, get, global, layer, request};
+use crate::support::{Logs, limit, quota};
+
+#[derive(Clone)]
+struct Account(u64);
+
+fn by_account() -> Rule {
+    Rule::new("per-account", quota("1000/s"), key::extension(|account: &Account| account.0))
+}
+
+#[test]
+fn two_layers_with_one_rule_name_and_two_quotas() {
+    let logs = Logs::capture();
+    let limiter = Limiter::new(MemoryBackend::new());
+    let layer = |name, text| {
+        RateLimitLayer::builder(limiter.clone()).rule(global(name, text)).build().unwrap()
+    };
+
+    drop(layer("ip", "9/minute"));
+    let loose = layer("ip", "60/minute");
+    loose.replace_rules([global("ip", "6000/minute")]).unwrap();
+    let _sound = [layer("ip", "6000/minute"), layer("login", "3/minute"), layer("ip", "3/hour")];
+    assert_eq!(logs.lines_with("WARN"), 0);
+
+    let _strict = [layer("ip", "3/minute"), layer("ip", "4/minute")];
+    assert_eq!(
+        ["WARN", r#"its own name rule="ip""#, "6000/minute and at 3/minute"]
+            .map(|it| logs.lines_with(it)),
+        [1; 3]
+    );
+}
+
+#[tokio::test]
+async fn the_limiter_outside_authentication() {
+    let credentials = [("authorization", "Bearer token")];
+    for (action, headers, requests, effect) in [
+        (OnMissingKey::Share, &credentials[..], 5, "all share one counter"),
+        (OnMissingKey::Share, &[], 100, "all share one counter"),
+        (OnMissingKey::Skip, &credentials, 5, "limits nobody"),
+    ] {
+        let (logs, layer) = (Logs::capture(), layer(by_account().on_missing_key(action)));
+        for round in 1..=3 * requests {
+            layer.send(request("/", headers)).await;
+            assert_eq!(logs.lines_with("WARN"), usize::from(round >= requests));
+        }
+        assert_eq!(
+            [effect, "per-account", "outside the limiter"].map(|it| logs.lines_with(it)),
+            [1; 3]
+        );
+    }
+}
+
+#[tokio::test]
+async fn anonymous_requests_beside_authenticated_ones_are_sound() {
+    let logs = Logs::capture();
+    let (sharing, skipping) =
+        (layer(by_account()), layer(by_account().on_missing_key(OnMissingKey::Skip)));
+    let mut known = get("/");
+    known.extensions_mut().insert(Account(7));
+    sharing.statuses(&["/"; 50]).await;
+    sharing.send(known).await;
+    for _ in 0..300 {
+        sharing.send(request("/", &[("authorization", "Bearer expired")])).await;
+        skipping.send(get("/")).await;
+    }
+    assert_eq!(logs.lines_with("WARN"), 0);
+}
+
+#[tokio::test]
+async fn a_layer_that_was_never_given_a_rule() {
+    let logs = Logs::capture();
+    let (off, narrow) = (builder().build().unwrap(), layer(global("rule", "1/s").route("/other")));
+    off.replace_rules([]).unwrap();
+    for sound in [off, narrow] {
+        sound.send(get("/")).await;
+    }
+    assert_eq!(logs.lines_with("WARN"), 0);
+    builder().build().unwrap().statuses(&["/", "/"]).await;
+    assert_eq!(logs.lines_with("limits nobody"), 1);
+}
+
+#[tokio::test]
+async fn a_shadow_rule_with_no_peer_address() {
+    let logs = Logs::capture();
+    let layer = layer(Rule::new("trial", quota("1/s"), key::peer_ip()).shadow());
+    assert_eq!(layer.statuses(&["/", "/"]).await, [200, 200]);
+    assert_eq!(logs.lines_with("needs the peer address"), 1);
+}
+
+#[tokio::test]
+async fn a_check_of_a_charge_that_needs_a_receipt() {
+    let (logs, limiter) = (Logs::capture(), Limiter::new(MemoryBackend::new()));
+    let afterwards = || [Charge::new(&limit("9/s"), 1).afterwards()];
+    assert!(
+        limiter.reserve(afterwards()).await.is_ok()
+            && limiter.peek_all(afterwards()).await.is_admitted()
+    );
+    assert_eq!(logs.lines_with("WARN"), 0);
+    assert!(limiter.check_all(afterwards()).await.is_admitted());
+    assert!(limiter.check_all_sync(afterwards()).unwrap().is_admitted());
+    assert_eq!(logs.lines_with("call `reserve`"), 1);
+}
+
+#[test]
+fn an_allowance_reads_from_text() {
+    for (text, allowance) in [
+        (" UNLIMITED ", Allowance::Unlimited),
+        ("default", Allowance::Default),
+        ("5 per minute", quota("5/1m").into()),
+    ] {
+        assert_eq!(serde_json::from_value::<Allowance>(text.into()).unwrap(), allowance);
+        assert_eq!(
+            serde_json::from_value::<Allowance>(serde_json::json!(allowance)).unwrap(),
+            allowance
+        );
+    }
+    assert!("infinite".parse::<Allowance>().unwrap_err().to_string().contains("unlimited"));
+}
