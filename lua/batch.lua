@@ -10,8 +10,8 @@ local ERASED = ''
 local GENERATION_STRIDE = 65537
 
 -- Stores the values that have an expiry, and says whether there were any.
-local function write_changes(values, expiries, margin)
-  local keys, has_written = KEYS, false
+local function write_changes(values, expiries, margin, save_log)
+  local call, keys, has_written = redis.call, KEYS, false
   for number = 1, #keys do
     local expires = expiries[number]
     if expires then
@@ -21,8 +21,8 @@ local function write_changes(values, expiries, margin)
       local millis = digits(ceil((expires - now + margin) / 1000))
       if expires <= now then
         call('UNLINK', key)
-      elseif log_list and type(value) == 'table' then
-        log_list.save(value)
+      elseif save_log and type(value) == 'table' then
+        save_log(value)
         call('PEXPIRE', key, millis)
       else
         call('PSETEX', key, millis, value)
@@ -46,11 +46,11 @@ end
 
 -- Both are by key number. MGET gives false for a key that is not a string.
 local keys = KEYS
-local values, expiries = call('MGET', unpack(keys)), {}
+local values, expiries = redis.call('MGET', unpack(keys)), {}
 -- The first place is for the header, and the others spare a lone decision from growing the table.
 local reply, reply_length = { '', '', '' }, 1
 -- Checks that stand or fall together come as a JUDGE for each, and then an APPLY for each.
-local verdicts, is_admitted = {}, true
+local verdicts, is_admitted
 local new_generation = random_generation
 
 while position <= #program do
@@ -67,9 +67,9 @@ while position <= #program do
     if kind == DECIDE then
       fits, value, expires = decide(quota, need, amount, nil, read(value, quota, key, new_generation))
     elseif kind == JUDGE or kind == JUDGE_IN_SHADOW then
-      local is_first = #verdicts == 0
+      if not verdicts or #verdicts == 0 then verdicts, is_admitted = {}, true end
       fits, values[number] = decide(quota, need, 0, nil, read(value, quota, key, new_generation))
-      is_admitted = (is_first or is_admitted) and (fits or kind == JUDGE_IN_SHADOW)
+      is_admitted = is_admitted and (fits or kind == JUDGE_IN_SHADOW)
       table.insert(verdicts, fits)
       break -- Its APPLY does the rest.
     elseif kind == APPLY then
@@ -102,6 +102,6 @@ while position <= #program do
   end
 end
 
-local has_written = write_changes(values, expiries, expiry_margin)
+local has_written = write_changes(values, expiries, expiry_margin, log_list and log_list.save)
 reply[1] = pack_bytes('<dB', now, has_written and 1 or 0)
 return table.concat(reply)

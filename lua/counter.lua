@@ -1,9 +1,35 @@
 -- What each kind of instruction does to a counter of any algorithm. The parameters from "value" on are what the
 -- algorithm's "read" gave. The results end with the value and, only if it changed, its expiry.
 
-local function lock_until(instant, quota, value)
-  local locked, unused_from = quota.algorithm.lock(value, quota, instant)
-  return locked, math.max(unused_from, instant)
+local lock_until, pause, refund
+if locks_or_refunds == 1 then
+  function lock_until(instant, quota, value)
+    local locked, unused_from = quota.algorithm.lock(value, quota, instant)
+    return locked, math.max(unused_from, instant)
+  end
+
+  -- Every stored value begins with its generation.
+  local function with_generation(value, generation)
+    if type(value) == 'string' then return pack_bytes('<I4', generation) .. value:sub(5) end
+    value.generation = generation
+    return value
+  end
+
+  -- The latest end wins. The counter is stored even if nothing is used.
+  function pause(quota, length, value, generation, _, locked_until, at)
+    -- A pause is stored as a lockout is, so void the tickets that could lift one.
+    if quota.lockout > 0 then value = with_generation(value, (generation + 1) % 2 ^ 32) end
+    return lock_until(math.max(locked_until, at + length), quota, value)
+  end
+
+  -- The quota has a lockout only if the refund is to lift one.
+  function refund(quota, units, ticket, value, generation, written, locked_until, at)
+    local is_ours = ticket.generation == generation and ticket.at <= written
+    if not is_ours then return value end
+    local refunded, unused_from = quota.algorithm.give_back(value, quota, units, at, ticket)
+    if quota.lockout > 0 then return lock_until(0, quota, refunded) end
+    return refunded, math.max(unused_from, locked_until)
+  end
 end
 
 -- Takes the units if the need fits, and otherwise starts a lockout. Whether it fits is the first
@@ -24,8 +50,9 @@ end
 
 -- Decides "count" equal requests, with one charge for all that fit. The first result is the answer:
 -- the value as it stood before, and how many fitted.
-local decide_repeats = has_repeats == 1 and
-  function(quota, need, take, count, value, generation, written, locked_until, at, used, ...)
+local decide_repeats
+if has_repeats == 1 then
+  function decide_repeats(quota, need, take, count, value, generation, written, locked_until, at, used, ...)
     local fitting = count
     if need > 0 and take > 0 then
       local spare = math.max(quota.capacity - used - need, 0)
@@ -38,27 +65,4 @@ local decide_repeats = has_repeats == 1 and
     end
     return value .. pack_bytes('<H', fits and fitting or 0), changed, expires
   end
-
--- The quota has a lockout only if the refund is to lift one.
-local refund = has_refunds == 1 and
-  function(quota, units, ticket, value, generation, written, locked_until, at)
-    local is_ours = ticket.generation == generation and ticket.at <= written
-    if not is_ours then return value end
-    local refunded, unused_from = quota.algorithm.give_back(value, quota, units, at, ticket)
-    if quota.lockout > 0 then return lock_until(0, quota, refunded) end
-    return refunded, math.max(unused_from, locked_until)
-  end
-
--- The latest end wins. The counter is stored even if nothing is used.
-local function pause(quota, length, value, generation, _, locked_until, at)
-  -- A pause is stored as a lockout is, so void the tickets that could lift one.
-  if quota.lockout > 0 then
-    generation = (generation + 1) % 2 ^ 32
-    if type(value) == 'table' then
-      value.generation = generation
-    else
-      value = pack_bytes('<I4', generation) .. value:sub(5)
-    end
-  end
-  return lock_until(math.max(locked_until, at + length), quota, value)
 end

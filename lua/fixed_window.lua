@@ -13,7 +13,8 @@ if uses_fixed_window == 1 then
     if value and #value == BYTES then
       local generation, written, locked_until, ends, used = unpack_bytes(FORMAT, value)
       if has_sound_times(written, locked_until)
-        and is_whole(ends, written + quota.period) and is_whole(used, MAX_USED)
+        and ends >= 0 and ends <= written + quota.period and ends % 1 == 0
+        and used >= 0 and used <= MAX_USED and used % 1 == 0
       then
         local at = written > now and written or now
         if at >= ends then used = 0 end
@@ -31,17 +32,19 @@ if uses_fixed_window == 1 then
     return store(generation, at, locked_until, ends, math.min(used + units, MAX_USED))
   end
 
-  local function give_back(value, quota, units, at, ticket)
-    local generation, _, locked_until, ends, used = unpack_bytes(FORMAT, value)
-    local was_charged_in_this_window = ticket.at + quota.period >= ends
-    if was_charged_in_this_window then used = math.max(used - units, 0) end
-    return store(generation, at, locked_until, ends, used)
-  end
+  fixed_window = { read = read, take = take }
 
-  local function lock(value, _, locked_until)
-    local generation, written, _, ends, used = unpack_bytes(FORMAT, value)
-    return store(generation, written, locked_until, ends, used)
-  end
+  if locks_or_refunds == 1 then
+    function fixed_window.lock(value, _, locked_until)
+      local generation, written, _, ends, used = unpack_bytes(FORMAT, value)
+      return store(generation, written, locked_until, ends, used)
+    end
 
-  fixed_window = { read = read, take = take, give_back = give_back, lock = lock }
+    function fixed_window.give_back(value, quota, units, at, ticket)
+      local generation, _, locked_until, ends, used = unpack_bytes(FORMAT, value)
+      local was_charged_in_this_window = ticket.at + quota.period >= ends
+      if was_charged_in_this_window then used = math.max(used - units, 0) end
+      return store(generation, at, locked_until, ends, used)
+    end
+  end
 end

@@ -10,6 +10,11 @@
 local log_list
 if uses_sliding_log == 1 then
   local ENTRY, TRAILER = '<dd', '<I4dddd'
+  local call = redis.call
+
+  local function is_whole(number, at_most)
+    return number >= 0 and number <= at_most and number % 1 == 0
+  end
 
   -- A damaged entry reads as an empty one, so that the instruction can finish.
   local function remember(log, index, element)

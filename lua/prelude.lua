@@ -7,7 +7,7 @@
 -- habits follow from that. A part that a call may not need stands inside an "if", on a flag from the
 -- header. And a counter travels as arguments and results, which cost no allocation.
 
-local call, ceil, pack_bytes, unpack_bytes = redis.call, math.ceil, struct.pack, struct.unpack
+local ceil, pack_bytes, unpack_bytes = math.ceil, struct.pack, struct.unpack
 
 -- Numbers are doubles. The sum of two below this is still exact.
 local EXACT = 2 ^ 52
@@ -15,7 +15,7 @@ local MAX_USED = 1999999999999998
 
 local program = ARGV[1]
 local now, expiry_margin, random_generation, quota_count,
-  uses_token_bucket, uses_fixed_window, uses_sliding_window, uses_sliding_log, has_refunds, has_repeats,
+  uses_token_bucket, uses_fixed_window, uses_sliding_window, uses_sliding_log, locks_or_refunds, has_repeats,
   after_header = unpack_bytes('<ddI4HBBBBBB', program)
 
 -- Microseconds since the Unix epoch. It is read once, since TIME can advance during a script.
@@ -44,10 +44,6 @@ local token_bucket, fixed_window, sliding_window, sliding_log
 local function has_sound_times(written, locked_until)
   return written >= 0 and written <= EXACT and written % 1 == 0
     and (locked_until == 0 or (locked_until > 0 and locked_until <= 1.5 * EXACT and locked_until % 1 == 0))
-end
-
-local function is_whole(number, at_most)
-  return number >= 0 and number <= at_most and number % 1 == 0
 end
 
 -- The quotient and remainder of a * b / divisor, by long multiplication where a * b is not exact.

@@ -69,11 +69,6 @@ if uses_sliding_log == 1 then
     return store(log, quota.period)
   end
 
-  local function lock(log, quota, locked_until)
-    log.locked_until = locked_until
-    return store(log, quota.period)
-  end
-
   -- The units in use and the newest instant. Then the instant of the last entry that must expire
   -- before "need" fits, and the units that would be left then.
   local function summarize(log, quota, need)
@@ -86,11 +81,16 @@ if uses_sliding_log == 1 then
     return pack_bytes('<I4dddddd', log.generation, log.written, log.locked_until, used, log.newest, blocking, left)
   end
 
-  sliding_log = { read = read, take = take, lock = lock, summarize = summarize }
+  sliding_log = { read = read, take = take, summarize = summarize }
 
-  if has_refunds == 1 then
+  if locks_or_refunds == 1 then
     -- A refund rewrites every entry after its own, so it gives nothing from behind more than these.
     local MAX_REFUND_DEPTH = 3000
+
+    function sliding_log.lock(log, quota, locked_until)
+      log.locked_until = locked_until
+      return store(log, quota.period)
+    end
 
     local function find_entry(log, instant)
       local last = log.length - 1

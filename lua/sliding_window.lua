@@ -25,7 +25,10 @@ if uses_sliding_window == 1 then
     local BYTES = 36
     if value and #value == BYTES then
       local generation, written, locked_until, previous, current = unpack_bytes(FORMAT, value)
-      if has_sound_times(written, locked_until) and is_whole(previous, MAX_USED) and is_whole(current, MAX_USED) then
+      if has_sound_times(written, locked_until)
+        and previous >= 0 and previous <= MAX_USED and previous % 1 == 0
+        and current >= 0 and current <= MAX_USED and current % 1 == 0
+      then
         local period, at = quota.period, written > now and written or now
         previous, current = roll(previous, current, windows_between(written, at, period))
         local used = current
@@ -40,19 +43,21 @@ if uses_sliding_window == 1 then
     return store(quota.period, generation, at, locked_until, previous, math.min(current + units, MAX_USED))
   end
 
-  local function give_back(value, quota, units, at, ticket)
-    local generation, written, locked_until, previous, current = unpack_bytes(FORMAT, value)
-    previous, current = roll(previous, current, windows_between(written, at, quota.period))
-    local windows_ago = windows_between(ticket.at, at, quota.period)
-    if windows_ago == 0 then current = math.max(current - units, 0) end
-    if windows_ago == 1 then previous = math.max(previous - units, 0) end
-    return store(quota.period, generation, at, locked_until, previous, current)
-  end
+  sliding_window = { read = read, take = take }
 
-  local function lock(value, quota, locked_until)
-    local generation, written, _, previous, current = unpack_bytes(FORMAT, value)
-    return store(quota.period, generation, written, locked_until, previous, current)
-  end
+  if locks_or_refunds == 1 then
+    function sliding_window.lock(value, quota, locked_until)
+      local generation, written, _, previous, current = unpack_bytes(FORMAT, value)
+      return store(quota.period, generation, written, locked_until, previous, current)
+    end
 
-  sliding_window = { read = read, take = take, give_back = give_back, lock = lock }
+    function sliding_window.give_back(value, quota, units, at, ticket)
+      local generation, written, locked_until, previous, current = unpack_bytes(FORMAT, value)
+      previous, current = roll(previous, current, windows_between(written, at, quota.period))
+      local windows_ago = windows_between(ticket.at, at, quota.period)
+      if windows_ago == 0 then current = math.max(current - units, 0) end
+      if windows_ago == 1 then previous = math.max(previous - units, 0) end
+      return store(quota.period, generation, at, locked_until, previous, current)
+    end
+  end
 end

@@ -43,7 +43,7 @@ if uses_token_bucket == 1 then
         and units >= 0 and units <= MAX_USED and units % 1 == 0
         and fraction >= 0 and fraction < period and fraction % 1 == 0
         and total >= 0 and total <= EXACT and total % 1 == 0
-        and (limit == callers_limit or is_whole(limit, MAX_USED))
+        and (limit == callers_limit or (limit >= 0 and limit <= MAX_USED and limit % 1 == 0))
         and (limit > 0 or units + fraction == 0)
       then
         local at = written > now and written or now
@@ -71,14 +71,14 @@ if uses_token_bucket == 1 then
     return store(quota.period, generation, at, locked_until, units, fraction, limit, total)
   end
 
-  local function lock(value, quota, locked_until)
-    local generation, written, _, units, fraction, limit, total = unpack_bytes(FORMAT, value)
-    return store(quota.period, generation, written, locked_until, units, fraction, limit, total)
-  end
+  token_bucket = { read = read, take = take }
 
-  token_bucket = { read = read, take = take, lock = lock }
+  if locks_or_refunds == 1 then
+    function token_bucket.lock(value, quota, locked_until)
+      local generation, written, _, units, fraction, limit, total = unpack_bytes(FORMAT, value)
+      return store(quota.period, generation, written, locked_until, units, fraction, limit, total)
+    end
 
-  if has_refunds == 1 then
     -- Part of the charge may have drained already, so this gives the larger of two safe amounts:
     -- the part not yet refilled, and the part that lies above the later charges.
     function token_bucket.give_back(value, quota, refund, at, ticket)

@@ -6,7 +6,7 @@
 //! | Part | Fields |
 //! |---|---|
 //! | header | now or -1 for Redis's own, expiry margin, u32 generation for new counters, u16 quota count |
-//! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, refunds and repeats |
+//! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, locks or refunds, and repeats |
 //! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout |
 //! | each instruction | u8 kind, u16 first and last key number, u16 quota number, need, amount |
 //! | after a refund | u32 generation, instant of the charge, running total after it |
@@ -163,7 +163,8 @@ impl<'a> Program<'a> {
             uses(Algorithm::FixedWindow) || uses(Algorithm::AlignedWindow),
             uses(Algorithm::SlidingWindow),
             uses(Algorithm::SlidingLog),
-            self.has_kind(|kind| matches!(kind, Kind::Refund(_))),
+            self.quotas.in_order.iter().any(|&(_, lockout)| lockout > 0)
+                || self.has_kind(|kind| matches!(kind, Kind::Refund(_) | Kind::Pause)),
             self.has_kind(|kind| matches!(kind, Kind::Repeat(_))),
         ]
     }
