@@ -151,13 +151,13 @@ impl Saas {
     /// How many reports the account gets before its hourly allowance ends, up to 25.
     async fn reports(&self, key: &str, client: &str) -> usize {
         let mut admitted = 0;
-        while admitted < 25 {
-            match self.send("/reports", key, client, "").await {
-                reply if reply.status == 200 => admitted += 1,
-                reply if reply.body.contains("hourly") => break,
-                _ => tokio::time::sleep(seconds(0.1)).await,
-            }
-        }
+        until("the reports end", async || {
+            let reply = self.send("/reports", key, client, "").await;
+            assert!([200, 429].contains(&reply.status), "{}: {}", reply.status, reply.body);
+            admitted += usize::from(reply.status == 200);
+            admitted == 25 || reply.body.contains("hourly")
+        })
+        .await;
         admitted
     }
 

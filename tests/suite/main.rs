@@ -17,6 +17,7 @@ mod modules;
 mod picture;
 mod proxies;
 mod quota_text;
+mod races;
 mod redis_calls;
 mod redis_logs;
 mod sockets;

@@ -57,6 +57,12 @@ on_every_backend! {
         assert_eq!(rig.at(90.0).admitted(&window, 10).await, 5);
     }
 
+    async fn a_sliding_window_of_one_admits_two_across_its_edge(rig) {
+        let window = limit("1/60s sliding-window");
+        assert_eq!(rig.at(59.999).admitted(&window, 2).await, 1);
+        assert_eq!(rig.at(60.001).admitted(&window, 2).await, 1);
+    }
+
     async fn a_bucket_fills_no_further_than_its_burst(rig) {
         let bucket = limit("2/1s");
         rig.spend(&bucket, 2).await;
