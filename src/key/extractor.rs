@@ -18,6 +18,7 @@ pub struct Extractor {
     extract: Arc<Extract>,
     /// Reported when a layer is built, so that extractors combine without a `?` after each.
     pub(crate) fault: Option<Error>,
+    may_be_missing: bool,
 }
 
 impl Extractor {
@@ -27,7 +28,11 @@ impl Extractor {
         let in_place = move |request: &Parts, key: &mut Key| {
             Ok(extract(request)?.map(|found| *key = found).is_some())
         };
-        Self { extract: Arc::new(in_place), fault: None }
+        Self { extract: Arc::new(in_place), fault: None, may_be_missing: true }
+    }
+
+    pub(super) fn never_missing(self) -> Self {
+        Self { may_be_missing: false, ..self }
     }
 
     pub(super) fn invalid(fault: Error) -> Self {
@@ -37,20 +42,29 @@ impl Extractor {
     /// This key if the request has it, and otherwise `other`'s.
     pub fn or(self, other: Self) -> Self {
         let fault = self.fault.clone().or(other.fault.clone());
+        let may_be_missing = self.may_be_missing && other.may_be_missing;
+        if !self.may_be_missing {
+            tracing::warn!(
+                target: "tower_quota",
+                "the first key of an `or` is never missing, so the second is never used; put the \
+                 one that can be missing first, as in account.or(key::peer_ip())"
+            );
+        }
         let either = move |request: &Parts| match self.key_of(request)? {
             None => other.key_of(request),
             found => Ok(found),
         };
-        Self { fault, ..Self::new(either) }
+        Self { fault, may_be_missing, ..Self::new(either) }
     }
 
     /// Both keys as one, which equals the key of the tuple of both. It is missing if either is.
     pub fn and(self, other: Self) -> Self {
         let fault = self.fault.clone().or(other.fault.clone());
+        let may_be_missing = self.may_be_missing || other.may_be_missing;
         let both = move |request: &Parts| {
             Ok(self.key_of(request)?.zip(other.key_of(request)?).map(Key::from))
         };
-        Self { fault, ..Self::new(both) }
+        Self { fault, may_be_missing, ..Self::new(both) }
     }
 
     /// The request's key, for a direct call on the counters that a layer uses. `None` if missing.

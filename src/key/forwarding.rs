@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use http::{HeaderMap, HeaderName};
 
+pub(super) const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const MAX_LINE_BYTES: usize = 8 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,6 +17,24 @@ pub(super) enum Syntax {
     /// RFC 7239.
     Forwarded,
     Single,
+    /// One `address:port`, with no brackets around an IPv6 address.
+    CloudFront,
+}
+
+impl Syntax {
+    pub(super) fn of(header: &HeaderName) -> Self {
+        match header.as_str() {
+            "x-forwarded-for" => Self::List,
+            "forwarded" => Self::Forwarded,
+            "cloudfront-viewer-address" => Self::CloudFront,
+            _ => Self::Single,
+        }
+    }
+
+    /// Whether each proxy adds an entry after the client's own, and does not replace them.
+    pub(super) fn is_appended(self) -> bool {
+        matches!(self, Self::List | Self::Forwarded)
+    }
 }
 
 /// Each entry of all the header's lines, last first: its address, or `None` if it has none.
@@ -34,10 +53,11 @@ pub(super) fn from_the_right<'a>(
                 _ if is_cut_short => None,
                 Syntax::Forwarded => forwarded_for(piece).and_then(node_address),
                 Syntax::List | Syntax::Single => node_address(piece),
+                Syntax::CloudFront => before_port(piece).or_else(|| node_address(piece)),
             })
         })
     });
-    entries.take(if syntax == Syntax::Single { 1 } else { usize::MAX })
+    entries.take(if syntax.is_appended() { usize::MAX } else { 1 })
 }
 
 /// In `Forwarded`, a separator inside a quoted string does not split.
@@ -66,6 +86,11 @@ fn forwarded_for(element: &[u8]) -> Option<&[u8]> {
     });
     let value = super::sole(values)?;
     Some(value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\"")).unwrap_or(value))
+}
+
+fn before_port(node: &[u8]) -> Option<IpAddr> {
+    let (address, port) = str::from_utf8(node.trim_ascii()).ok()?.rsplit_once(':')?;
+    port.parse::<u16>().ok().and(address.parse().ok())
 }
 
 /// An address, perhaps in brackets, perhaps with a port.

@@ -25,12 +25,15 @@ mod forwarding;
 mod networks;
 mod peer;
 mod proxies;
+mod proxies_text;
+mod proxy_warnings;
 #[cfg(feature = "axum")]
 mod route;
 
 pub use address::{client_ip, client_network, peer_ip};
 pub use extractor::Extractor;
-use http::{HeaderName, Method, header::AUTHORIZATION, request::Parts};
+use http::header::{AUTHORIZATION, FORWARDED};
+use http::{HeaderName, Method, request::Parts};
 pub use networks::Networks;
 pub(crate) use peer::NoPeer;
 pub use peer::PeerAddr;
@@ -46,12 +49,20 @@ use crate::identity::{Key, Source};
 ///
 /// A name that is not a header's is an error when the layer is built.
 pub fn header(name: impl AsRef<str>) -> Extractor {
-    match header_name(name.as_ref()) {
-        Ok(name) => from_fn(move |request| {
-            Some(Key::named(Source::Header, name.as_str(), sole_header(request, &name)?))
-        }),
-        Err(error) => Extractor::invalid(error),
+    let name = match header_name(name.as_ref()) {
+        Ok(name) => name,
+        Err(error) => return Extractor::invalid(error),
+    };
+    if name == forwarding::X_FORWARDED_FOR || name == FORWARDED {
+        tracing::warn!(
+            target: "tower_quota",
+            "proxies keep what a client writes in {name}, so with key::header each client chooses \
+             its own key; use key::client_ip"
+        );
     }
+    from_fn(move |request| {
+        Some(Key::named(Source::Header, name.as_str(), sole_header(request, &name)?))
+    })
 }
 
 /// The token of an `Authorization: Bearer` header. It is not verified.
@@ -90,20 +101,33 @@ pub fn method() -> Extractor {
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
         Some(Key::part(Source::Method, method.as_str().as_bytes()))
     })
+    .never_missing()
 }
 
 /// The request's path, percent-decoded. For gRPC it names the service and the method.
+///
+/// It is the whole path, even in an axum router that is nested under a prefix.
 pub fn path() -> Extractor {
     from_fn(|request| {
-        let path = std::borrow::Cow::from(percent_decode_str(request.uri.path()));
+        let path = std::borrow::Cow::from(percent_decode_str(whole_path(request)));
         Some(Key::part(Source::Path, &path))
     })
+    .never_missing()
+}
+
+/// axum's `nest` strips its prefix from the URI.
+fn whole_path(request: &Parts) -> &str {
+    #[cfg(feature = "axum")]
+    if let Some(axum::extract::OriginalUri(uri)) = request.extensions.get() {
+        return uri.path();
+    }
+    request.uri.path()
 }
 
 /// The same key for every request, which makes one budget for all.
 pub fn constant(key: impl Into<Key>) -> Extractor {
     let key = key.into();
-    from_fn(move |_| Some(key.clone()))
+    from_fn(move |_| Some(key.clone())).never_missing()
 }
 
 /// Whatever `extract` returns. `None` is a missing key.

@@ -39,6 +39,15 @@ impl Networks {
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
+    /// Whether a range holds every IPv4 or every IPv6 address.
+    pub(super) fn has_everything(&self) -> bool {
+        self.0.iter().any(|network| network.prefix_len() == 0)
+    }
+
+    pub(super) fn to_list(&self) -> String {
+        self.0.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", ")
+    }
 }
 
 fn parse(cidr: &str) -> Result<IpNet, Error> {

@@ -1,6 +1,7 @@
 //! The address at the other end of the connection.
 
 use std::net::{IpAddr, SocketAddr};
+use std::{fmt, panic::RefUnwindSafe, sync::Arc};
 
 use http::request::Parts;
 
@@ -25,6 +26,32 @@ impl From<SocketAddr> for PeerAddr {
     }
 }
 
+/// Finds the peer in an extension of the application's own type.
+#[derive(Clone)]
+pub(super) struct PeerSource(Arc<FindPeer>);
+
+type FindPeer = dyn Fn(&Parts) -> Option<PeerAddr> + Send + Sync + RefUnwindSafe;
+
+impl PeerSource {
+    pub(super) fn new<T, A>(address: fn(&T) -> A) -> Self
+    where
+        T: Send + Sync + 'static,
+        A: Into<PeerAddr> + 'static,
+    {
+        Self(Arc::new(move |request| request.extensions.get().map(address).map(Into::into)))
+    }
+
+    pub(super) fn address(&self, request: &Parts) -> Option<IpAddr> {
+        self.0(request).map(|PeerAddr(address)| address)
+    }
+}
+
+impl fmt::Debug for PeerSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PeerSource").finish_non_exhaustive()
+    }
+}
+
 /// The server does not say who its peer is, which is a mistake in its set-up.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct NoPeer;
@@ -33,7 +60,8 @@ impl NoPeer {
     /// It goes into JSON and into a gRPC header, so it holds no quote, backslash or percent sign.
     pub(crate) const ADVICE: &str = "the rate limiter needs the peer address, and the request has \
         none. With axum, serve app.into_make_service_with_connect_info::<SocketAddr>(), or in a \
-        test add the MockConnectInfo layer outside the limiter. With tonic, turn on the tonic \
+        test add the MockConnectInfo layer outside the limiter. With a connection type of your \
+        own, use Proxies::peer_from. With tonic, turn on the tonic \
         feature of tower-quota. With plain hyper, insert the tower_quota::key::PeerAddr extension. \
         On a Unix socket, use key::client_ip(Proxies::hops(1))";
 }
@@ -61,10 +89,19 @@ pub(super) fn address(request: &Parts) -> Result<IpAddr, NoPeer> {
         }
     }
     #[cfg(feature = "tonic")]
-    if let Some(info) = extensions.get::<tonic::transport::server::TcpConnectInfo>()
-        && let Some(address) = info.remote_addr()
     {
-        return Ok(address.ip());
+        use tonic::transport::server::{Connected, TcpConnectInfo};
+
+        // tonic exports this type by name only with a TLS stack of its own.
+        type TlsConnectInfo =
+            <tokio_rustls::server::TlsStream<tokio::net::TcpStream> as Connected>::ConnectInfo;
+
+        // Behind the application's own TLS acceptor, tonic inserts only the outer one.
+        let inside_tls = || extensions.get().map(TlsConnectInfo::get_ref);
+        let info = extensions.get().or_else(inside_tls);
+        if let Some(address) = info.and_then(TcpConnectInfo::remote_addr) {
+            return Ok(address.ip());
+        }
     }
     Err(NoPeer)
 }

@@ -155,3 +155,14 @@ async fn axum_supplies_routes_parameters_and_mock_peers() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_path_keeps_the_prefix_that_its_router_is_nested_under() {
+    let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()));
+    let layer = layer.rule(Rule::new("rule", quota("1/day"), key::path())).build().unwrap();
+    let list = Router::new().route("/list", routing::get("ok")).layer(layer);
+    let app = Router::new().nest("/users", list.clone()).nest("/orders", list);
+    for (path, status) in [("/users/list", 200), ("/orders/list", 200), ("/users/list", 429)] {
+        assert_eq!(app.clone().oneshot(get(path)).await.unwrap().status(), status, "{path}");
+    }
+}

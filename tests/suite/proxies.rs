@@ -11,7 +11,7 @@ const XFF: &str = "x-forwarded-for";
 const PEER: &str = "10.0.0.1";
 const CLIENT: &str = "203.0.113.7";
 
-fn head(peer: Option<&str>, name: &str, lines: &[impl AsRef<[u8]>]) -> Parts {
+pub(crate) fn head(peer: Option<&str>, name: &str, lines: &[impl AsRef<[u8]>]) -> Parts {
     let mut request = Request::new(());
     for line in lines {
         let name: HeaderName = name.parse().unwrap();
@@ -88,6 +88,64 @@ fn only_the_named_header_is_read_and_only_from_a_trusted_peer() {
 
     let single = head(Some(PEER), "cf-connecting-ip", &["198.51.100.9", "10.2.0.1"]);
     assert_client(trusted("CF-Connecting-IP"), &single, "10.2.0.1");
+}
+
+#[test]
+fn cloudfront_puts_a_port_after_an_address_with_no_brackets() {
+    const NAME: &str = "cloudfront-viewer-address";
+    for (line, expected) in [
+        ("2001:db8:a:1::7:50001", "2001:db8:a:1::7"),
+        ("2001:db8::1:2:3:4:443", "2001:db8::1:2:3:4"),
+        ("2001:db8:a:1:2:3:4:5:443", "2001:db8:a:1:2:3:4:5"),
+        ("[2001:db8::7]:443", "2001:db8::7"),
+        ("203.0.113.7:50001", CLIENT),
+    ] {
+        let head = head(Some(PEER), NAME, &[line]);
+        assert_eq!(trusted(NAME).client_address(&head), expected.parse().ok());
+        assert_client(trusted("CloudFront-Viewer-Address"), &head, expected);
+    }
+}
+
+#[test]
+fn the_peer_can_come_from_the_applications_own_extension() {
+    #[derive(Clone)]
+    struct Connection(IpAddr);
+
+    fn is_unwind_safe(proxies: impl std::panic::UnwindSafe + Into<Proxies>) -> Proxies {
+        proxies.into()
+    }
+    let own = |proxies: Proxies| is_unwind_safe(proxies.peer_from(|it: &Connection| it.0));
+    let mut request = head(None, XFF, &[CLIENT]);
+    request.extensions.insert(Connection(PEER.parse().unwrap()));
+    assert_client(own(Proxies::none()), &request, PEER);
+    assert_client(own(trusted(XFF)), &request, CLIENT);
+    assert_client(own(trusted(XFF)), &head(Some(PEER), XFF, &[CLIENT]), CLIENT);
+    assert!(key::peer_ip().extract(&request).unwrap_err().to_string().contains("peer_from"));
+}
+
+#[test]
+fn proxies_come_from_files() {
+    use serde_json::{from_value, json};
+
+    let forwarded = head(Some(PEER), XFF, &["198.51.100.9, 203.0.113.7"]);
+    for (typed, written, client) in [
+        (" None\n", "none", PEER),
+        ("hops=0", "none", PEER),
+        ("1 hop", "1 hop", CLIENT),
+        ("Hops 2", "2 hops", "198.51.100.9"),
+        ("10.0.0.0/8,::1", "10.0.0.0/8, ::1/128", CLIENT),
+        ("10.0.0.0/8; header: X-Real-IP", "10.0.0.0/8 header x-real-ip", PEER),
+    ] {
+        for text in [typed, written] {
+            let proxies: Proxies = from_value(json!(text)).unwrap();
+            assert_eq!(json!(proxies), json!(written));
+            assert_client(proxies, &forwarded, client);
+        }
+    }
+    for text in ["", "2", "256 hops", "header forwarded", "1 hop header", "none 10.0.0.0/8"] {
+        let message = text.parse::<Proxies>().unwrap_err().to_string();
+        assert!(message.contains(&format!("{text:?}")) && message.contains("2 hops"), "{message}");
+    }
 }
 
 #[test]

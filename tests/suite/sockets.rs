@@ -1,6 +1,6 @@
 //! Real servers on real sockets.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 use axum::{Router, routing::get};
 use futures_util::{StreamExt, stream};
@@ -150,4 +150,44 @@ async fn tonic_failures_are_counted_behind_an_interceptor() {
             assert_eq!(grpc_check(&address, service, "").await, code);
         }
     }
+}
+
+/// The two ends of TLS, with a certificate for `localhost` that is made on the spot.
+fn tls() -> (tokio_rustls::TlsAcceptor, tokio_rustls::TlsConnector) {
+    use rustls::{ClientConfig, RootCertStore, ServerConfig, pki_types::PrivateKeyDer};
+
+    let own = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    let key = PrivateKeyDer::Pkcs8(own.signing_key.serialize_der().into());
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let server = ServerConfig::builder_with_provider(provider.clone());
+    let server = server.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let server = server.with_single_cert(vec![own.cert.der().clone()], key).unwrap();
+    let mut roots = RootCertStore::empty();
+    roots.add(own.cert.der().clone()).unwrap();
+    let client = ClientConfig::builder_with_provider(provider);
+    let client = client.with_safe_default_protocol_versions().unwrap();
+    let client = client.with_root_certificates(roots).with_no_client_auth();
+    (Arc::new(server).into(), Arc::new(client).into())
+}
+
+#[tokio::test]
+async fn tonic_knows_its_peer_behind_the_applications_own_tls_acceptor() {
+    let ((listener, address), (acceptor, connector)) = (listen().await, tls());
+    let incoming = TcpIncoming::from(listener).then(move |tcp| acceptor.accept(tcp.unwrap()));
+    let mut server = Server::builder().layer(RateLimitLayer::per_ip(quota("1/day")));
+    let (_, health) = tonic_health::server::health_reporter();
+    tokio::spawn(server.add_service(health).serve_with_incoming(incoming));
+
+    let endpoint = Endpoint::new(format!("http://{address}")).unwrap();
+    let dial = tower::service_fn(move |_| {
+        let (connector, address) = (connector.clone(), address.clone());
+        async move {
+            let tcp = TcpStream::connect(address).await?;
+            connector.connect("localhost".try_into().unwrap(), tcp).await.map(TokioIo::new)
+        }
+    });
+    let mut client = HealthClient::new(endpoint.connect_with_connector(dial).await.unwrap());
+    client.check(HealthCheckRequest::default()).await.unwrap();
+    let denial = client.check(HealthCheckRequest::default()).await.unwrap_err();
+    assert_eq!(denial.code(), tonic::Code::ResourceExhausted);
 }
