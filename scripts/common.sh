@@ -61,6 +61,7 @@ wait_for_port() {
 # start_redis PORT. Sets redis_pid.
 start_redis() {
   "$REDIS_SERVER" --bind 127.0.0.1 --port "$1" --save '' --dir "${TMPDIR:-/tmp}" --dbfilename "unused-$$.rdb" >/dev/null &
+  # shellcheck disable=SC2034 # The caller reads it.
   redis_pid=$!
   wait_for_port "$1"
 }
