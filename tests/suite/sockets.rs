@@ -158,6 +158,7 @@ fn tls() -> (tokio_rustls::TlsAcceptor, tokio_rustls::TlsConnector) {
 
     let own = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
     let key = PrivateKeyDer::Pkcs8(own.signing_key.serialize_der().into());
+    #[allow(deprecated, reason = "ring is the one provider that the tests build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let server = ServerConfig::builder_with_provider(provider.clone());
     let server = server.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
