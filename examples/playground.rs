@@ -13,7 +13,7 @@ use axum::{Router, middleware, response::Response, routing::any, serve::Listener
 use clap::{Parser, ValueEnum};
 use tower_quota::key::{self, Extractor, Proxies};
 use tower_quota::{Admission, Algorithm, Count, HeaderStyle, Limiter, MemoryBackend, OnFailure};
-use tower_quota::{Quota, RateLimitLayer, RedisBackend, Rule};
+use tower_quota::{LimiterBuilder, Quota, RateLimitLayer, RedisBackend, Rule};
 
 type Fallible<T> = Result<T, Box<dyn Error>>;
 
@@ -76,6 +76,12 @@ struct Flags {
     /// Lock a key out for this long from its first denial, such as 2s
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     lockout: Option<Duration>,
+    /// Hold a request that is over a limit for up to this long, such as 2s, in place of refusing it
+    #[arg(long, value_name = "DURATION", value_parser = duration, allow_hyphen_values = true)]
+    max_wait: Option<Duration>,
+    /// The most requests that may wait for each key
+    #[arg(long, value_name = "N", default_value_t = 10_000, allow_hyphen_values = true)]
+    max_waiting: usize,
     /// Count and report, but never refuse
     #[arg(long)]
     shadow: bool,
@@ -166,22 +172,23 @@ async fn serve(flags: Flags) -> Fallible<()> {
 
 fn limiter(flags: &Flags) -> Fallible<Limiter> {
     let max_keys = flags.max_keys as usize;
+    let in_all = flags.max_waiting.max(100_000);
+    let build = |limiter: LimiterBuilder| limiter.max_waiting(flags.max_waiting, in_all).build();
     let redis = match (&flags.redis, &flags.redis_sharded, &flags.sentinel_master) {
         (Some(url), ..) => RedisBackend::builder(url),
         (_, Some(url), _) => RedisBackend::builder(url).sharded(),
         (.., Some(master)) => RedisBackend::sentinel(&flags.redis_sentinel, master),
         _ if !flags.redis_cluster.is_empty() => RedisBackend::cluster(&flags.redis_cluster),
-        _ => return Ok(Limiter::new(MemoryBackend::new().max_keys(max_keys))),
+        _ => return Ok(build(Limiter::builder(MemoryBackend::new().max_keys(max_keys)))),
     };
     let policy = match flags.on_failure {
         Policy::Local => OnFailure::local(),
         Policy::Allow => OnFailure::allow(),
         Policy::Reject => OnFailure::reject(),
     };
-    Ok(Limiter::builder(redis.connect_lazy()?)
-        .on_failure(policy)
-        .fallback_max_keys(max_keys)
-        .build())
+    Ok(build(
+        Limiter::builder(redis.connect_lazy()?).on_failure(policy).fallback_max_keys(max_keys),
+    ))
 }
 
 fn rules(flags: &Flags) -> Fallible<Vec<Rule>> {
@@ -189,6 +196,7 @@ fn rules(flags: &Flags) -> Fallible<Vec<Rule>> {
     let rule = |(position, text): (usize, &String)| {
         let mut rule =
             Rule::new(format!("q{position}"), quota(text, flags.algorithm)?, key.clone())
+                .max_wait(flags.max_wait.unwrap_or_default())
                 .lockout(flags.lockout.unwrap_or_default())
                 .count(match flags.count {
                     Counted::All => Count::all(),

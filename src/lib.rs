@@ -27,7 +27,8 @@
 //! | [`Limit`] | A named quota, with a lockout, a shadow mode and a failure policy |
 //! | [`Limiter`] | Makes a [`Decision`] on a [`Backend`], with no HTTP |
 //! | [`Rule`] | A limit, and how a request supplies its key, cost and quota |
-//! | [`RateLimitLayer`] | Applies rules to requests, and answers those that are denied |
+//! | [`RateLimitLayer`] | Applies rules to requests, and holds back or answers those that are over |
+//! | [`PaceLayer`] | Holds a client's own calls to a limit |
 //!
 //! # What it guarantees
 //!
@@ -75,6 +76,7 @@ mod limit;
 mod limiter;
 #[cfg(feature = "metrics")]
 mod metric;
+mod pace;
 mod quota;
 mod response;
 #[cfg(feature = "test-util")]
@@ -91,6 +93,7 @@ pub use layer::{Allowance, Count, OnMissingKey, Rule};
 pub use layer::{RateLimit, RateLimitLayer, RateLimitLayerBuilder, ResponseBody, ResponseFuture};
 pub use limit::{Charge, Limit, OnFailure};
 pub use limiter::{Admission, Health, Limiter, LimiterBuilder, Meter, Receipt, Settlement};
+pub use pace::{Pace, PaceLayer};
 pub use quota::{Algorithm, Quota};
 pub use response::{HeaderStyle, Refusal, ResponseStatus};
 
@@ -115,6 +118,7 @@ mod manual {
         operations: "../docs/operations.md",
         recipes: "../docs/recipes.md",
         responses: "../docs/responses.md",
+        waiting: "../docs/waiting.md",
         tower_governor: "../docs/tower-governor.md",
     }
 }

@@ -1,6 +1,6 @@
 //! The names of the crate's metrics, and their descriptions.
 
-use metrics::{Unit, describe_counter, describe_histogram};
+use metrics::{Unit, describe_counter, describe_gauge, describe_histogram};
 
 pub(crate) const DECISIONS: &str = "tower_quota_decisions_total";
 pub(crate) const FALLBACKS: &str = "tower_quota_fallbacks_total";
@@ -8,6 +8,8 @@ pub(crate) const SHED: &str = "tower_quota_shed_total";
 pub(crate) const LOST_SETTLEMENTS: &str = "tower_quota_lost_settlements_total";
 pub(crate) const EVICTIONS: &str = "tower_quota_evictions_total";
 pub(crate) const BACKEND_SECONDS: &str = "tower_quota_backend_seconds";
+pub(crate) const WAITERS: &str = "tower_quota_waiters";
+pub(crate) const WAIT_SECONDS: &str = "tower_quota_wait_seconds";
 
 pub(crate) fn describe_all() {
     for (name, help) in [
@@ -19,6 +21,8 @@ pub(crate) fn describe_all() {
     ] {
         describe_counter!(name, Unit::Count, help);
     }
+    describe_gauge!(WAITERS, Unit::Count, "Requests that are waiting for room, in this process.");
+    describe_histogram!(WAIT_SECONDS, Unit::Seconds, "The waits that have ended, by outcome.");
     describe_histogram!(
         BACKEND_SECONDS,
         Unit::Seconds,

@@ -49,7 +49,6 @@ impl Clock {
 
     /// The time that other machines should agree with.
     #[inline]
-    #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote backend is built"))]
     pub(crate) fn now(&self) -> Micros {
         self.manual.as_ref().map_or_else(system::wall_now, ManualClock::micros)
     }
@@ -60,6 +59,15 @@ impl Clock {
         match &self.manual {
             None => system::steady_now(),
             Some(clock) => clock.micros(),
+        }
+    }
+
+    /// Sleeps until the [steady time](Self::steady_now) is `until`, or on the system's clock about that.
+    pub(crate) async fn sleep_until(&self, until: Micros) {
+        match (&self.manual, until.saturating_sub(self.steady_now())) {
+            (Some(clock), _) => clock.sleep_until(until).await,
+            (None, 0) => {}
+            (None, left) => tokio::time::sleep(Duration::from_micros(left)).await,
         }
     }
 

@@ -37,7 +37,6 @@ pub(crate) enum Op {
     /// Forgets the counter.
     Reset,
     /// Refuses the key for at least this long.
-    #[allow(dead_code, reason = "no public call pauses yet")]
     Pause { length: Micros },
 }
 

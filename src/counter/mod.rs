@@ -3,6 +3,7 @@
 //! A [`Check`] is the question and a [`Status`] the answer. `lua/` holds the twin of everything here
 //! that changes a [`Counter`]. What a caller is told is computed only here, for every backend.
 
+mod backlog;
 #[cfg(feature = "redis")]
 pub(crate) mod bytes;
 mod check;
@@ -14,6 +15,7 @@ mod summary;
 mod token_bucket;
 mod usage;
 
+pub(crate) use backlog::remainder;
 pub(crate) use check::{Check, Checks, Op, OwnedCheck, Ticket};
 pub(crate) use fixed_window::FixedWindow;
 pub(crate) use sliding_log::SlidingLog;

@@ -15,7 +15,7 @@ pub(crate) struct SlidingWindow {
 impl SlidingWindow {
     /// The counts of the window that holds the present, and of the one before it.
     #[inline]
-    fn rolled(self, Context { quota, written, at }: Context<'_>) -> Self {
+    pub(super) fn rolled(self, Context { quota, written, at }: Context<'_>) -> Self {
         let start = at - at % quota.period;
         if written >= start {
             self

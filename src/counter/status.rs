@@ -2,10 +2,13 @@
 
 use smallvec::SmallVec;
 
-use super::{Chargeable, Check, Context, Counter, FixedWindow, Summary, Ticket, Usage};
+use super::{Chargeable, Check, Context, Counter, FixedWindow, Summary, Ticket, Usage, backlog};
 use crate::clock::{self, Micros, SECOND};
 use crate::limit::Limit;
 use crate::quota::Quota;
+
+/// A long queue's wait saturates here, as a counter's own does.
+const LONGEST_WAIT: Micros = 36_525 * clock::DAY;
 
 /// One for each of a request's checks, in their order.
 pub(crate) type Statuses = SmallVec<[Status; 4]>;
@@ -55,6 +58,8 @@ pub(crate) struct Status {
     pub(crate) fits: bool,
     pub(crate) is_shadow: bool,
     is_hidden: bool,
+    /// Whether `need` is that of a whole queue, which is admitted bit by bit.
+    is_queued: bool,
     pub(crate) origin: Origin,
     /// Whether `now` is by the system's steady clock, which may be ahead of the wall clock.
     pub(crate) is_steady: bool,
@@ -81,6 +86,7 @@ impl Status {
             is_hidden,
             origin: Origin::Backend,
             is_steady: false,
+            is_queued: false,
         }
     }
 
@@ -115,6 +121,25 @@ impl Status {
         Self { now: self.now + elapsed, ..self }
     }
 
+    /// The same counter's status for another check with the same operation and quota.
+    pub(crate) fn for_check(self, check: &Check<'_>) -> Self {
+        let Limit { shadow: is_shadow, is_hidden, .. } = *check.limit;
+        Self { cost: check.cost, is_shadow, is_hidden, ..self }
+    }
+
+    /// Makes this the status of a request that needs `need`, after others have had `ahead`.
+    pub(crate) fn queue_behind(&mut self, ahead: u64, need: u64) {
+        if self.origin != Origin::Uncounted && need <= self.quota.capacity {
+            (self.need, self.is_queued) = (ahead.saturating_add(need), true);
+            self.fits = self.wait_in_queue() == 0;
+        }
+    }
+
+    /// Refuses a request that has no place to wait, even if there is room by now.
+    pub(crate) fn turn_away(&mut self) {
+        self.fits = false;
+    }
+
     /// The time of the decision as a client's clock would give it.
     #[inline]
     pub(crate) fn wall_time(&self) -> Micros {
@@ -144,6 +169,7 @@ impl Status {
         match self.quota.capacity.checked_sub(self.need) {
             _ if self.fits => Verdict::Fits,
             _ if self.origin == Origin::Uncounted => Verdict::Unavailable,
+            _ if self.is_queued => Verdict::Wait(self.wait_in_queue().clamp(1, LONGEST_WAIT)),
             Some(room) => Verdict::Wait(self.wait_until(room).max(1)),
             None => Verdict::Never,
         }
@@ -186,6 +212,17 @@ impl Status {
         let free_at =
             if usage.is_within(units, context) { 0 } else { usage.falls_to(units, context) };
         free_at.saturating_sub(self.now).max(self.locked_for())
+    }
+
+    #[cold]
+    fn wait_in_queue(&self) -> Micros {
+        let context = self.context();
+        let cleared = self.counter.usage.clears(self.need, context);
+        let unlocked = match self.locked_for() {
+            0 => 0,
+            locked => locked.saturating_add(backlog::time_from_whole(self.need, &self.quota)),
+        };
+        unlocked.max(if cleared > context.at { cleared - self.now } else { 0 })
     }
 
     #[inline]

@@ -23,6 +23,14 @@ pub(crate) struct TokenBucket {
 }
 
 impl TokenBucket {
+    /// When `units` will have been admitted, if they come as fast as the bucket allows.
+    pub(super) fn admits_by(&self, units: u64, context: Context<'_>) -> Micros {
+        let (quota, rate) = (context.quota, self.rate(context));
+        let wanted = self.drained(rate, context) + product(units, quota.period);
+        let excess = wanted.saturating_sub(product(quota.capacity, quota.period));
+        context.at.saturating_add(quotient_up(excess, rate))
+    }
+
     /// A customer who changes plan refills at the better of the two until the next charge.
     #[inline]
     fn rate(&self, context: Context<'_>) -> u64 {

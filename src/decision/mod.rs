@@ -43,6 +43,7 @@ use crate::identity::Name;
 pub struct Decision {
     outcomes: Outcomes,
     at: Micros,
+    waited: Micros,
 }
 
 /// A lone outcome needs no allocation. `Any` never holds just one, so that equal lists are equal.
@@ -70,7 +71,7 @@ impl Outcomes {
 
 impl Decision {
     /// The decision on one check or more.
-    pub(crate) fn new(checks: &[Check<'_>], statuses: &[Status]) -> Self {
+    pub(crate) fn new(checks: &[Check<'_>], statuses: &[Status], waited: Micros) -> Self {
         let at = statuses.iter().map(|status| status.now).max().unwrap_or_default();
         let outcome = |(check, &status): (&Check<'_>, _)| Outcome {
             name: check.limit.name.clone(),
@@ -81,19 +82,19 @@ impl Decision {
             ([check], [status]) => Outcomes::One(outcome((check, status))),
             _ => Outcomes::Any(checks.iter().zip(statuses).map(outcome).collect()),
         };
-        Self { outcomes, at }
+        Self { outcomes, at, waited }
     }
 
     /// The decision on a request that no limit applies to.
     pub(crate) fn empty(at: Micros) -> Self {
-        Self { outcomes: Outcomes::Any(Vec::new()), at }
+        Self { outcomes: Outcomes::Any(Vec::new()), at, waited: 0 }
     }
 
     /// Takes the key, which saves cloning it.
     #[inline(always)]
     pub(crate) fn of_one(name: Name, key: Key, status: &Status) -> Self {
         let outcome = Outcome { name, key: key.into_framed(), status: *status };
-        Self { outcomes: Outcomes::One(outcome), at: status.now }
+        Self { outcomes: Outcomes::One(outcome), at: status.now, waited: 0 }
     }
 
     /// Whether every enforced limit admitted the request.
@@ -131,6 +132,12 @@ impl Decision {
     /// When it was made, by the backend's clock. Waits count from here.
     pub fn time(&self) -> SystemTime {
         UNIX_EPOCH + Duration::from_micros(self.at)
+    }
+
+    /// How long the request [waited for room](crate::Limiter::acquire) before this. Zero if it was
+    /// decided at once, however long the backend took.
+    pub fn waited(&self) -> Duration {
+        Duration::from_micros(self.waited)
     }
 
     /// What each limit said, in the order of the charges or rules.

@@ -7,6 +7,7 @@ use http::{Method, request::Parts};
 
 use super::routes::Routes;
 use super::{Allowance, Count};
+use crate::clock::Micros;
 use crate::error::Error;
 use crate::identity::Key;
 use crate::key::Extractor;
@@ -81,6 +82,7 @@ pub(super) struct Options {
     pub(super) count: Count,
     pub(super) has_receipt: bool,
     pub(super) is_metered: bool,
+    pub(super) max_wait: Micros,
 }
 
 impl Rule {
@@ -108,6 +110,7 @@ impl Rule {
             count: Count::all(),
             has_receipt: false,
             is_metered: false,
+            max_wait: 0,
         };
         Self { limit, options }
     }
@@ -213,6 +216,16 @@ impl Rule {
         self.options.is_metered = true;
         self.options.count.default_to_successes();
         self.with_receipt()
+    }
+
+    /// Holds a request that is over this limit for up to `max_wait` (366 days at most), in place of
+    /// refusing it, as in [`Limiter::acquire`](crate::Limiter::acquire).
+    ///
+    /// A request waits only if every rule that denies it allows that long, and a gRPC request never
+    /// past its `grpc-timeout`. While it waits it holds none of the inner service's capacity.
+    pub fn max_wait(mut self, max_wait: Duration) -> Self {
+        self.options.max_wait = crate::limiter::longest(max_wait);
+        self
     }
 
     /// As [`Limit::without_headers`].

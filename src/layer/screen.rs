@@ -10,10 +10,11 @@ use super::after::AfterResponse;
 use super::config::Config;
 use super::counting::{Counted, Counting};
 use super::rules::{Match, Matches, Rules};
+use crate::clock::Micros;
 use crate::counter::{self, Check, Status, Statuses};
 use crate::decision::{Decision, Denial};
 use crate::limiter::{Admission, Pending};
-use crate::response::{Cause, Refusal};
+use crate::response::{self, Cause, Refusal};
 
 /// Why a request cannot go to the inner service at once.
 pub(super) enum Stop {
@@ -21,11 +22,12 @@ pub(super) enum Stop {
     Undecided(Undecided),
 }
 
-/// A request that a remote backend must decide.
+/// A request that a remote backend must decide, or that may have to wait.
 pub(super) struct Undecided {
     rules: Arc<Rules>,
     matches: Vec<Match>,
-    pending: Pending,
+    /// `None` if it may wait, and has not asked yet.
+    pending: Option<Pending>,
 }
 
 pub(super) type Deciding = BoxFuture<'static, Result<(Parts, AfterResponse), Response<Bytes>>>;
@@ -43,7 +45,7 @@ pub(super) fn at_once(
     let rules = config.rules.load();
     match (rules.only(), config.limiter.memory_backend()) {
         // The same steps as below, without the lists, which cost a lone rule as much as its check.
-        (Some(rule), Some(memory)) => {
+        (Some(rule), Some(memory)) if rule.options.max_wait == 0 => {
             let mut found = Match::new(0);
             if !rule.fill(request, &mut found).map_err(refused)? {
                 return Ok(());
@@ -52,9 +54,15 @@ pub(super) fn at_once(
             let mut status = Status::unanswered(&check);
             memory.answer_one(&check, &mut status);
             let (checks, statuses) = (slice::from_ref(&check), slice::from_ref(&status));
-            Answered { rules: &rules, matches: slice::from_ref(&found), checks, statuses }
-                .admit(config, request, after)
-                .map_err(refused)
+            Answered {
+                rules: &rules,
+                matches: slice::from_ref(&found),
+                checks,
+                statuses,
+                waited: 0,
+            }
+            .admit(config, request, after)
+            .map_err(refused)
         }
         _ => under_any_rules(config, &rules, request, after),
     }
@@ -72,13 +80,22 @@ fn under_any_rules(
         config.rules.warn_if_never_given_any();
         return Ok(());
     }
-    let (checks, mut statuses) = (rules.checks(&matches), Statuses::new());
-    let Some(pending) = config.limiter.start(&checks, &mut statuses) else {
-        return Answered { rules, matches: &matches, checks: &checks, statuses: &statuses }
+    let mut pending = None;
+    if matches.iter().all(|found| rules.rule_of(found).options.max_wait == 0) {
+        let (checks, mut statuses) = (rules.checks(&matches), Statuses::new());
+        pending = config.limiter.start(&checks, &mut statuses);
+        if pending.is_none() {
+            return Answered {
+                rules,
+                matches: &matches,
+                checks: &checks,
+                statuses: &statuses,
+                waited: 0,
+            }
             .admit(config, request, after)
             .map_err(refused);
-    };
-    drop(checks);
+        }
+    }
     let undecided = Undecided { rules: rules.clone(), matches: matches.into_vec(), pending };
     Err(Box::new(Stop::Undecided(undecided)))
 }
@@ -89,13 +106,26 @@ fn refused(refusal: Refusal) -> Box<Stop> {
 }
 
 impl Undecided {
+    pub(super) fn may_wait(&self) -> bool {
+        self.pending.is_none()
+    }
+
     pub(super) fn decide(self, config: Arc<Config>, mut request: Parts) -> Deciding {
         Box::pin(async move {
             let (rules, matches) = (&*self.rules, &self.matches[..]);
             let checks = rules.checks(matches);
-            let statuses = config.limiter.finish(&checks, self.pending).await;
+            let (statuses, waited) = match self.pending {
+                Some(pending) => (config.limiter.finish(&checks, pending).await, 0),
+                None => {
+                    let timeout = response::grpc_timeout(&request.headers).unwrap_or(Micros::MAX);
+                    let max_wait = |found| rules.rule_of(found).options.max_wait.min(timeout);
+                    let max_waits: Vec<_> = matches.iter().map(max_wait).collect();
+                    config.limiter.ask_waiting(&checks, &max_waits).await
+                }
+            };
             let mut after = AfterResponse::new(&config.renderer, &request);
-            let answered = Answered { rules, matches, checks: &checks, statuses: &statuses };
+            let answered =
+                Answered { rules, matches, checks: &checks, statuses: &statuses, waited };
             match answered.admit(&config, &mut request, &mut after) {
                 Ok(()) => Ok((request, after)),
                 Err(refusal) => Err(config.renderer.refuse(&refusal, &request)),
@@ -111,6 +141,7 @@ struct Answered<'a> {
     matches: &'a [Match],
     checks: &'a [Check<'a>],
     statuses: &'a [Status],
+    waited: Micros,
 }
 
 impl Answered<'_> {
@@ -121,17 +152,17 @@ impl Answered<'_> {
         request: &mut Parts,
         after: &mut AfterResponse,
     ) -> Result<(), Refusal> {
-        let Self { checks, statuses, .. } = self;
+        let Self { checks, statuses, waited, .. } = self;
         if !counter::admits(statuses) {
             return Err(Refusal(Cause::Denied(Denial::new(
-                config.limiter.conclude(checks, statuses),
+                config.limiter.conclude(checks, statuses, waited),
             ))));
         }
-        config.limiter.observe(checks, statuses);
+        config.limiter.observe(checks, statuses, waited);
         let names = checks.iter().map(|check| &check.limit.name);
         after.headers.describe(names.zip(statuses));
         if config.renderer.headers_from.is_some() {
-            after.extras().decision = Some(Decision::new(checks, statuses));
+            after.extras().decision = Some(Decision::new(checks, statuses, waited));
         }
         if checks.iter().any(|check| check.wants_receipt)
             && let Some(counting) = self.issue_receipts(config, request)
@@ -145,7 +176,8 @@ impl Answered<'_> {
     #[inline(never)]
     fn issue_receipts(self, config: &Config, request: &mut Parts) -> Option<Box<Counting>> {
         let outer = request.extensions.get::<Admission>().cloned();
-        let admission = Admission::new(&config.limiter, self.checks, self.statuses, outer);
+        let admission =
+            Admission::new(&config.limiter, self.checks, self.statuses, self.waited, outer);
         let options = || self.matches.iter().map(|found| &self.rules.rule_of(found).options);
         if options().any(|options| options.has_receipt) {
             request.extensions.insert(admission.clone());

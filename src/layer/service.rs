@@ -80,8 +80,9 @@ impl<S: Clone> RateLimit<S> {
                 ResponseFuture::refused(self.config.renderer.refuse(&refusal, &head))
             }
             Stop::Undecided(undecided) => {
+                let spare = undecided.may_wait().then(|| self.inner.clone());
                 let deciding = undecided.decide(self.config.clone(), head);
-                ResponseFuture::deferred(Deferred::new(deciding, ready, body))
+                ResponseFuture::deferred(Deferred::new(deciding, ready, spare, body))
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Limiter, Meter, Receipt};
+use crate::clock::Micros;
 use crate::counter::{Check, Status};
 use crate::decision::{Decision, Outcome};
 
@@ -28,11 +29,16 @@ impl Admission {
         limiter: &Limiter,
         checks: &[Check<'_>],
         statuses: &[Status],
+        waited: Micros,
         outer: Option<Self>,
     ) -> Self {
         let issue = |(check, status)| Receipt::new(limiter, check, status);
         let receipts = Mutex::new(checks.iter().zip(statuses).map(issue).collect());
-        Self(Arc::new(Shared { decision: limiter.decision(checks, statuses), receipts, outer }))
+        Self(Arc::new(Shared {
+            decision: limiter.decision(checks, statuses, waited),
+            receipts,
+            outer,
+        }))
     }
 
     /// The decision that admitted the request.

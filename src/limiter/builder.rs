@@ -2,13 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
+use super::waiting::{Caps, Queues};
 use super::{Limiter, Observer, Remote, Shared};
 use crate::backend::{Counters, DEFAULT_MAX_KEYS, MemoryBackend};
 use crate::decision::Decision;
 use crate::limit::OnFailure;
 
-/// The settings of a [`Limiter`]. All but [`on_decision`](Self::on_decision) concern a backend that
-/// can fail, and do nothing for the memory backend.
+/// The settings of a [`Limiter`]. The failure policy, the fallback's cap and the denial cache
+/// concern a backend that can fail, and do nothing for the memory backend.
 #[derive(Debug)]
 #[must_use]
 pub struct LimiterBuilder {
@@ -16,6 +17,7 @@ pub struct LimiterBuilder {
     on_failure: OnFailure,
     fallback_max_keys: usize,
     denial_cache: Duration,
+    max_waiting: Caps,
     observer: Observer,
 }
 
@@ -26,6 +28,7 @@ impl LimiterBuilder {
             on_failure: OnFailure::local(),
             fallback_max_keys: DEFAULT_MAX_KEYS,
             denial_cache: Duration::from_secs(1),
+            max_waiting: Caps::default(),
             observer: Observer::default(),
         }
     }
@@ -50,6 +53,13 @@ impl LimiterBuilder {
     /// that Redis last denied stays denied in the local fallback until its wait ends.
     pub fn denial_cache(mut self, at_most: Duration) -> Self {
         self.denial_cache = at_most;
+        self
+    }
+
+    /// The most requests that may [wait](Limiter::acquire) in this process: by default 10,000 on one
+    /// key's counter, and 100,000 in all. Any more are refused at once.
+    pub fn max_waiting(mut self, for_each_key: usize, in_all: usize) -> Self {
+        self.max_waiting = Caps { for_each_key, in_all };
         self
     }
 
@@ -95,6 +105,7 @@ impl LimiterBuilder {
             remote,
             observer: self.observer,
             mistakes: Default::default(),
+            queues: Queues::new(self.max_waiting),
         }))
     }
 }

@@ -12,10 +12,15 @@ pub struct Health {
     lost_settlements: u64,
     keys_in_memory: usize,
     evictions: u64,
+    waiters: usize,
 }
 
 impl Health {
-    pub(super) fn new(remote: Option<&RemoteCounters>, memory: &MemoryCounters) -> Self {
+    pub(super) fn new(
+        remote: Option<&RemoteCounters>,
+        memory: &MemoryCounters,
+        waiters: usize,
+    ) -> Self {
         let monitor = remote.map(RemoteCounters::monitor);
         Self {
             outage: remote.and_then(RemoteCounters::outage),
@@ -23,6 +28,7 @@ impl Health {
             lost_settlements: monitor.map_or(0, |monitor| monitor.lost_settlements()),
             keys_in_memory: memory.len(),
             evictions: memory.evictions(),
+            waiters,
         }
     }
 
@@ -45,6 +51,11 @@ impl Health {
     /// How many settlements the backend has never confirmed, because it failed or their queue was full.
     pub fn lost_settlements(&self) -> u64 {
         self.lost_settlements
+    }
+
+    /// The requests that are [waiting for room](crate::Limiter::acquire) in this process.
+    pub fn waiters(&self) -> usize {
+        self.waiters
     }
 
     /// The counters in the memory backend or, with Redis, in the local fallback.

@@ -1,12 +1,13 @@
 //! Reports to the `metrics` crate. No label ever holds a key.
 
-use std::sync::{Arc, Once};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::time::{Duration, Instant};
 
-use metrics::{Key, Label, Level, Metadata, histogram};
+use metrics::{Key, Label, Level, Metadata, gauge, histogram};
 use quick_cache::sync::Cache;
 
 use crate::backend::remote::Answers;
+use crate::clock::Micros;
 use crate::counter::{self, Check, Origin, Status};
 use crate::identity::Name;
 use crate::metric;
@@ -81,4 +82,20 @@ pub(super) async fn time(call: impl Future<Output = Answers>) -> Answers {
         histogram!(metric::BACKEND_SECONDS).record(started.elapsed());
     }
     answers
+}
+
+/// The gauge is set and not stepped, since an exporter may have deleted it while it was idle.
+pub(super) fn add_waiters(change: i32) {
+    static WAITERS: Mutex<i32> = Mutex::new(0);
+    let mut waiters = WAITERS.lock().unwrap_or_else(PoisonError::into_inner);
+    *waiters += change;
+    gauge!(metric::WAITERS).set(*waiters);
+}
+
+pub(super) fn record_wait(waited: Micros, is_admitted: bool) {
+    let waited = Duration::from_micros(waited);
+    match is_admitted {
+        true => histogram!(metric::WAIT_SECONDS, "outcome" => "admitted").record(waited),
+        false => histogram!(metric::WAIT_SECONDS, "outcome" => "denied").record(waited),
+    }
 }

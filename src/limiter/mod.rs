@@ -12,6 +12,7 @@ mod observer;
 mod pipeline;
 mod receipt;
 mod remote;
+mod waiting;
 
 use std::{slice, sync::Arc};
 
@@ -27,9 +28,11 @@ pub(crate) use pipeline::Pending;
 pub use receipt::{Receipt, Settlement};
 use remote::Remote;
 use smallvec::SmallVec;
+use waiting::Queues;
+pub(crate) use waiting::longest;
 
 use crate::backend::{Backend, MemoryCounters};
-use crate::counter::{self, Check, Checks, Op, Status, Statuses};
+use crate::counter::{Check, Checks, Op, Status, Statuses};
 use crate::decision::{Decision, Denial, Outcome};
 use crate::error::Error;
 use crate::identity::Key;
@@ -62,6 +65,7 @@ struct Shared {
     remote: Option<Remote>,
     observer: Observer,
     mistakes: Mistakes,
+    queues: Queues,
 }
 
 impl Limiter {
@@ -83,7 +87,7 @@ impl Limiter {
         let key = key.into();
         let checks = [Check::new(limit, &key, 1, Op::admit(1, false))];
         let statuses = self.ask(&checks).await;
-        self.observe(&checks, &statuses);
+        self.observe(&checks, &statuses, 0);
         Decision::of_one(limit.name.clone(), key, &statuses[0])
     }
 
@@ -96,7 +100,7 @@ impl Limiter {
         self.0.mistakes.warn_if_never_charged(&charges);
         let checks = Check::of_charges(&charges);
         let statuses = self.ask(&checks).await;
-        self.conclude(&checks, &statuses)
+        self.conclude(&checks, &statuses, 0)
     }
 
     /// Decides any number of charges, each on its own, and answers in their order. On Redis they
@@ -122,7 +126,7 @@ impl Limiter {
         let check = Check::new(limit, &key, 1, Op::admit(1, false));
         let mut status = Status::unanswered(&check);
         memory.answer_one(&check, &mut status);
-        self.observe(slice::from_ref(&check), slice::from_ref(&status));
+        self.observe(slice::from_ref(&check), slice::from_ref(&status), 0);
         Ok(Decision::of_one(limit.name.clone(), key, &status))
     }
 
@@ -143,7 +147,7 @@ impl Limiter {
             self.memory_backend().ok_or_else(needs_memory)?;
         }
         self.start(&checks, &mut statuses);
-        Ok(self.conclude(&checks, &statuses))
+        Ok(self.conclude(&checks, &statuses, 0))
     }
 
     /// [`check_all`](Self::check_all), with a [`Receipt`] for each charge to settle it later.
@@ -161,12 +165,7 @@ impl Limiter {
         let mut checks = Check::of_charges(&charges);
         checks.iter_mut().for_each(|check| check.wants_receipt = true);
         let statuses = self.ask(&checks).await;
-        if !counter::admits(&statuses) {
-            return Err(Denial::new(self.conclude(&checks, &statuses)));
-        }
-        let admission = Admission::new(self, &checks, &statuses, None);
-        self.0.observer.decided_as(admission.decision(), &checks, &statuses);
-        Ok(admission)
+        self.admission(&checks, &statuses, 0)
     }
 
     /// What [`check`](Self::check) would decide, without charging or starting a lockout. Cancelling it
@@ -184,7 +183,7 @@ impl Limiter {
 
     pub(crate) async fn peek_checks(&self, checks: &[Check<'_>]) -> Decision {
         let peeks: Checks<'_> = checks.iter().map(|check| check.peek()).collect();
-        self.decision(&peeks, &self.ask(&peeks).await)
+        self.decision(&peeks, &self.ask(&peeks).await, 0)
     }
 
     /// How a key's counter stands on the backend, for a usage page. It charges nothing.
@@ -240,13 +239,7 @@ impl Limiter {
     ///
     /// If the backend fails. This process's fallback counter is reset all the same.
     pub async fn reset(&self, limit: &Limit, key: impl Into<Key>) -> Result<(), Error> {
-        let key = key.into();
-        let check = Check::new(limit, &key, 0, Op::Reset);
-        self.0.memory.run_one(&check);
-        match &self.0.remote {
-            Some(remote) => remote.write(check).await,
-            None => Ok(()),
-        }
+        self.write(Check::new(limit, &key.into(), 0, Op::Reset)).await
     }
 
     /// Waits until the backend has dealt with the settlements made so far, by this limiter or another
@@ -284,7 +277,11 @@ impl Limiter {
 
     /// Whether decisions are on the backend, for a readiness check. It does not wait.
     pub fn health(&self) -> Health {
-        Health::new(self.0.remote.as_ref().map(|remote| &remote.counters), &self.0.memory)
+        Health::new(
+            self.0.remote.as_ref().map(|remote| &remote.counters),
+            &self.0.memory,
+            self.0.queues.len(),
+        )
     }
 }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use tracing::Level;
 
 use crate::backend::remote::Answers;
+use crate::clock::Micros;
 use crate::counter::{Check, Status};
 use crate::decision::{Decision, Outcome};
 
@@ -24,10 +25,10 @@ impl Observer {
 
     /// Makes a [`Decision`] only if someone will read it.
     #[inline(always)]
-    pub(super) fn decided(&self, checks: &[Check<'_>], statuses: &[Status]) {
+    pub(super) fn decided(&self, checks: &[Check<'_>], statuses: &[Status], waited: Micros) {
         self.count(checks, statuses);
         if !self.hooks.is_empty() || (statuses.iter().any(|status| !status.fits) && is_traced()) {
-            self.report(&Decision::new(checks, statuses));
+            self.report(&Decision::new(checks, statuses, waited));
         }
     }
 
@@ -49,6 +50,12 @@ impl Observer {
         self.meters.count(checks, statuses);
     }
 
+    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+    pub(super) fn waited(&self, waited: Micros, is_admitted: bool) {
+        #[cfg(feature = "metrics")]
+        super::meters::record_wait(waited, is_admitted);
+    }
+
     fn report(&self, decision: &Decision) {
         decision.outcomes().iter().filter(|outcome| outcome.is_denied()).for_each(trace_denial);
         self.hooks.iter().for_each(|hook| hook(decision));
@@ -58,6 +65,24 @@ impl Observer {
         #[cfg(feature = "metrics")]
         let call = super::meters::time(call);
         call.await
+    }
+}
+
+/// Counts a request in the gauge of waiters while it lives.
+pub(super) struct Waiting(());
+
+impl Waiting {
+    pub(super) fn start() -> Self {
+        #[cfg(feature = "metrics")]
+        super::meters::add_waiters(1);
+        Self(())
+    }
+}
+
+#[cfg(feature = "metrics")]
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        super::meters::add_waiters(-1);
     }
 }
 

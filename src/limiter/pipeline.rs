@@ -1,9 +1,13 @@
 //! The one way that checks take: local knowledge, the backend, the fallback, the observers.
 
-use super::Limiter;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::{Admission, Limiter};
 use crate::backend::MemoryCounters;
-use crate::counter::{Check, Status, Statuses};
-use crate::decision::Decision;
+use crate::clock::Micros;
+use crate::counter::{self, Check, Status, Statuses};
+use crate::decision::{Decision, Denial};
+use crate::error::Error;
 use crate::limit::MAX_LIMITS;
 
 /// Checks that only a remote backend can answer.
@@ -46,21 +50,62 @@ impl Limiter {
 
     /// Tells the metrics, the log and the hooks of a decision.
     #[inline(always)]
-    pub(crate) fn observe(&self, checks: &[Check<'_>], statuses: &[Status]) {
-        self.0.observer.decided(checks, statuses);
+    pub(crate) fn observe(&self, checks: &[Check<'_>], statuses: &[Status], waited: Micros) {
+        self.0.observer.decided(checks, statuses, waited);
     }
 
     /// [Observes](Self::observe) a decision, and returns it.
-    pub(crate) fn conclude(&self, checks: &[Check<'_>], statuses: &[Status]) -> Decision {
-        let decision = self.decision(checks, statuses);
+    pub(crate) fn conclude(
+        &self,
+        checks: &[Check<'_>],
+        statuses: &[Status],
+        waited: Micros,
+    ) -> Decision {
+        let decision = self.decision(checks, statuses, waited);
         self.0.observer.decided_as(&decision, checks, statuses);
         decision
     }
 
-    pub(super) fn decision(&self, checks: &[Check<'_>], statuses: &[Status]) -> Decision {
+    /// [Observes](Self::observe) a decision, and returns its receipts or its denial.
+    pub(super) fn admission(
+        &self,
+        checks: &[Check<'_>],
+        statuses: &[Status],
+        waited: Micros,
+    ) -> Result<Admission, Denial> {
+        if !counter::admits(statuses) {
+            return Err(Denial::new(self.conclude(checks, statuses, waited)));
+        }
+        let admission = Admission::new(self, checks, statuses, waited, None);
+        self.0.observer.decided_as(admission.decision(), checks, statuses);
+        Ok(admission)
+    }
+
+    /// Resets or pauses a counter, on the backend and in the fallback.
+    pub(super) async fn write(&self, check: Check<'_>) -> Result<(), Error> {
+        self.0.memory.run_one(&check);
+        let written = match &self.0.remote {
+            Some(remote) => remote.write(check).await,
+            None => Ok(()),
+        };
+        self.0.queues.wake(check.counter());
+        written
+    }
+
+    /// The time that an upstream's dates are compared with.
+    pub(crate) fn now(&self) -> SystemTime {
+        UNIX_EPOCH + Duration::from_micros(self.0.memory.clock().now())
+    }
+
+    pub(super) fn decision(
+        &self,
+        checks: &[Check<'_>],
+        statuses: &[Status],
+        waited: Micros,
+    ) -> Decision {
         match checks {
             [] => Decision::empty(self.0.memory.clock().now()),
-            _ => Decision::new(checks, statuses),
+            _ => Decision::new(checks, statuses, waited),
         }
     }
 

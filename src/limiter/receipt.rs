@@ -85,14 +85,18 @@ impl Receipt {
             Ordering::Greater => Op::charge(cost - taken),
         };
         let check = Check { op, wants_receipt: false, ..self.check.as_check() };
-        match (self.origin, &self.limiter.0.remote) {
-            (Origin::Backend, Some(remote)) => {
-                return Settlement(Some(Box::pin(remote.settle(check))));
-            }
+        let shared = &self.limiter.0;
+        let mut written: Option<Written> = None;
+        match (self.origin, &shared.remote) {
+            (Origin::Backend, Some(remote)) => written = Some(Box::pin(remote.settle(check))),
             (Origin::Uncounted, _) => {}
-            _ => _ = self.limiter.0.memory.run_one(&check),
+            _ => _ = shared.memory.run_one(&check),
         }
-        Settlement(None)
+        // A remote backend keeps its order, so the head's question comes after the refund.
+        if cost < taken {
+            shared.queues.wake(check.counter());
+        }
+        Settlement(written)
     }
 }
 

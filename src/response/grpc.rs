@@ -1,11 +1,11 @@
-//! A refusal as a gRPC status.
+//! gRPC's headers, and a refusal as its status.
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, header::CONTENT_TYPE};
 
 use super::{Cause, Refusal, number, text, with_content_type};
-use crate::clock::{MILLISECOND, Micros, SECOND};
+use crate::clock::{HOUR, MILLISECOND, MINUTE, Micros, SECOND};
 
 pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
@@ -56,6 +56,23 @@ impl<'a> ContentType<'a> {
             None => HeaderValue::from_static(self.base),
         }
     }
+}
+
+/// How long the client will wait for its answer, if it says.
+pub(crate) fn timeout(headers: &HeaderMap) -> Option<Micros> {
+    let text = headers.get("grpc-timeout")?.to_str().ok()?.trim();
+    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let count: u64 = count.parse().ok()?;
+    let unit = match unit {
+        "H" => HOUR,
+        "M" => MINUTE,
+        "S" => SECOND,
+        "m" => MILLISECOND,
+        "u" => 1,
+        "n" => return Some(count / 1_000),
+        _ => return None,
+    };
+    Some(count.saturating_mul(unit))
 }
 
 /// The body is empty, so that hyper sends one HEADERS frame that ends the stream.

@@ -12,6 +12,7 @@ mod style;
 
 use bytes::Bytes;
 pub(crate) use convert::Reported;
+pub(crate) use grpc::timeout as grpc_timeout;
 pub(crate) use headers::QuotaHeaders;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};

@@ -21,7 +21,7 @@ nameable!(Copied: Clone, Copy, Debug, PartialEq, Eq;
     Algorithm, Allowance, HeaderStyle, KeyId, OnFailure, OnMissingKey, PeerAddr, Quota, ResponseStatus, Verdict);
 nameable!(Compared: Clone, Debug, PartialEq, Eq; Charge, Decision, Denial, Key, Limit, Networks, Outcome);
 nameable!(Cloned: Clone, Debug;
-    Admission, Clock, Count, Error, Extractor, FaultyBackend, Health, Limiter, ManualClock, Proxies,
+    Admission, Clock, Count, Error, Extractor, FaultyBackend, Health, Limiter, ManualClock, Pace<Router>, PaceLayer, Proxies,
     RateLimit<Router>, RateLimitLayer, RedisBackend, Refusal, RedisCredentials, Rule);
 nameable!(Owned: Debug;
     LimiterBuilder, MemoryBackend, Meter, RateLimitLayerBuilder, Receipt, RedisBuilder, ResponseBody<String>, Settlement);

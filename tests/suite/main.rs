@@ -15,6 +15,7 @@ mod memory;
 #[cfg(feature = "metrics")]
 mod meters;
 mod modules;
+mod pace;
 mod picture;
 mod proxies;
 mod quota_text;
@@ -23,3 +24,4 @@ mod redis_calls;
 mod redis_logs;
 mod sockets;
 mod stored_format;
+mod waiting;

@@ -182,9 +182,7 @@ impl Remembered {
     }
 
     fn status_for(&self, check: &Check<'_>, now: Micros) -> Status {
-        let mut status = self.status.after(now - self.received_at);
-        (status.cost, status.is_shadow) = (check.cost, check.limit.shadow);
-        status
+        self.status.after(now - self.received_at).for_check(check)
     }
 }
 

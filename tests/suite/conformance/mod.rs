@@ -33,6 +33,7 @@ mod model;
 mod properties;
 mod settling;
 mod through_the_layer;
+mod waiting;
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};

@@ -1,0 +1,135 @@
+//! Waiting for room in place of being refused.
+//!
+//! The ordinary check is the only grant: a request queues, and checks again when it is at the head
+//! and its wait has passed. Booking a time ahead would admit too many under several limits, and
+//! would leave a debt when its caller gave up.
+
+mod queues;
+mod request;
+
+use std::time::Duration;
+
+pub(super) use queues::{Caps, Queues};
+use request::Request;
+
+use super::{Admission, Limiter};
+use crate::clock::{self, Micros};
+use crate::counter::{self, Check, Op, Statuses};
+use crate::decision::Denial;
+use crate::error::Error;
+use crate::identity::Key;
+use crate::limit::{Charge, Limit};
+use crate::quota::MAX_PERIOD;
+
+impl Limiter {
+    /// [`reserve`](Self::reserve), waiting up to `max_wait` (366 days at most) for room.
+    ///
+    /// Callers that wait on one counter in this process are admitted in the order they came. A call
+    /// that does not wait, such as [`check`](Self::check), may pass them. Waiting needs a Tokio
+    /// runtime with timers, unless the backend has a [`ManualClock`](crate::ManualClock).
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let upstream = Limit::new("upstream", Quota::per_second(50).with_burst(1))?;
+    ///
+    /// let started = std::time::Instant::now();
+    /// for _ in 0..3 {
+    ///     limiter.acquire([Charge::new(&upstream, "all")], Duration::from_secs(5)).await?;
+    /// }
+    /// assert!(started.elapsed() >= Duration::from_millis(39));
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As soon as it is known that the wait would be longer, counting the callers ahead, as does the
+    /// denial's own wait. Also at once if the key is locked out, the cost can never fit, the backend
+    /// is unavailable, or [too many](crate::LimiterBuilder::max_waiting) are waiting.
+    ///
+    /// # Cancelling
+    ///
+    /// Dropping the future gives up its place, and leaves nothing charged. One that is kept but no
+    /// longer polled holds up those behind it.
+    pub async fn acquire(
+        &self,
+        charges: impl IntoIterator<Item = Charge>,
+        max_wait: Duration,
+    ) -> Result<Admission, Denial> {
+        let charges: Vec<_> = charges.into_iter().collect();
+        let mut checks = Check::of_charges(&charges).into_vec();
+        checks.iter_mut().for_each(|check| check.wants_receipt = true);
+        let max_waits = vec![longest(max_wait); checks.len()];
+        let (statuses, waited) = self.ask_waiting(&checks, &max_waits).await;
+        self.admission(&checks, &statuses, waited)
+    }
+
+    /// Refuses a key for `duration` (366 days at most), whatever its quota, on every replica.
+    ///
+    /// Of several pauses the latest end wins. No refund lifts one, though a [`reset`](Self::reset)
+    /// does. A caller that may wait that long waits it out.
+    ///
+    /// A pause is stored as a lockout is. So under a limit that has a [lockout](Limit::lockout), it is
+    /// not waited out, and receipts from before it refund nothing.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tower_quota::Error> {
+    /// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+    /// let upstream = Limit::new("upstream", Quota::per_second(100))?;
+    ///
+    /// limiter.pause(&upstream, "api.example.com", Duration::from_secs(30)).await?;
+    /// let decision = limiter.check(&upstream, "api.example.com").await;
+    /// assert_eq!(decision.retry_after(), Some(Duration::from_secs(30)));
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the backend fails. This process's fallback counter is paused all the same.
+    ///
+    /// # Cancelling
+    ///
+    /// Once this has been polled, the backend may or may not be paused.
+    pub async fn pause(
+        &self,
+        limit: &Limit,
+        key: impl Into<Key>,
+        duration: Duration,
+    ) -> Result<(), Error> {
+        match longest(duration) {
+            0 => Ok(()),
+            length => self.write(Check::new(limit, &key.into(), 0, Op::Pause { length })).await,
+        }
+    }
+
+    /// [`ask`](Self::ask), where each check may hold the request back for its own longest wait. Also
+    /// returns how long the request waited.
+    pub(crate) async fn ask_waiting(
+        &self,
+        checks: &[Check<'_>],
+        max_waits: &[Micros],
+    ) -> (Statuses, Micros) {
+        let mut request = Request::new(self, checks, max_waits);
+        let statuses = request.run().await;
+        let waited = request.waited();
+        if waited > 0 {
+            self.0.observer.waited(waited, counter::admits(&statuses));
+        }
+        (statuses, waited)
+    }
+}
+
+/// A wait or a pause, within its stated limit.
+pub(crate) fn longest(duration: Duration) -> Micros {
+    clock::micros(duration).min(MAX_PERIOD)
+}

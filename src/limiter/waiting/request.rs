@@ -1,0 +1,206 @@
+//! One request's way through the queues.
+
+use std::future::poll_fn;
+use std::task::Context;
+
+use futures_util::FutureExt;
+use smallvec::SmallVec;
+
+use super::queues::{Place, Wake};
+use crate::clock::{Clock, Micros};
+use crate::counter::{self, Check, Checks, Op, Statuses, Verdict};
+use crate::limiter::Limiter;
+use crate::limiter::observer::Waiting;
+use crate::quota::Algorithm;
+
+/// For each check, the units that older requests wait for on its counter, if any do.
+type Ahead = SmallVec<[Option<u64>; 2]>;
+
+pub(super) struct Request<'a> {
+    limiter: &'a Limiter,
+    checks: &'a [Check<'a>],
+    max_waits: &'a [Micros],
+    place: Place<'a>,
+    arrived: Micros,
+    has_asked: bool,
+    /// From its first sleep.
+    waiting: Option<Waiting>,
+}
+
+/// What follows from one round of asking.
+enum Step {
+    Done(Box<Statuses>),
+    /// In the queue of the check at `index`, and as its head until a time.
+    Wait {
+        index: usize,
+        until: Micros,
+    },
+}
+
+impl<'a> Request<'a> {
+    pub(super) fn new(
+        limiter: &'a Limiter,
+        checks: &'a [Check<'a>],
+        max_waits: &'a [Micros],
+    ) -> Self {
+        let (place, arrived) = (limiter.0.queues.arrive(), limiter.0.memory.clock().steady_now());
+        Self { limiter, checks, max_waits, place, arrived, has_asked: false, waiting: None }
+    }
+
+    pub(super) fn waited(&self) -> Micros {
+        if self.waiting.is_some() {
+            self.clock().steady_now().saturating_sub(self.arrived)
+        } else {
+            0
+        }
+    }
+
+    /// The larger futures are boxed, so that a sleeping request does not hold room for them.
+    pub(super) async fn run(&mut self) -> Statuses {
+        loop {
+            let (index, until) = match Box::pin(self.ask()).await {
+                Step::Done(statuses) => return *statuses,
+                Step::Wait { index, until } => (index, until),
+            };
+            if !self.join(index) || matches!(self.sleep(until).await, Wake::TooLate) {
+                return Box::pin(self.turn_away(index)).await;
+            }
+        }
+    }
+
+    /// Asks for admission or, while older requests wait on a counter, only how things stand.
+    async fn ask(&mut self) -> Step {
+        let ahead = self.ahead();
+        let behind = ahead.iter().position(Option::is_some);
+        // A newcomer takes its place first, or a later one might pass it while it asks.
+        if let Some(index) = behind.filter(|_| !self.place.is_queued())
+            && !self.join(index)
+        {
+            return Step::Done(Box::new(self.turn_away(index).await));
+        }
+        let asked = if self.has_asked { self.clock().steady_now() } else { self.arrived };
+        let statuses = self.statuses(behind.map(|_| &ahead)).await;
+
+        let mut longest = behind.map(|index| (0, index));
+        for (index, status) in statuses.iter().enumerate().filter(|(_, it)| it.refuses()) {
+            let is_locked_out = status.locked_for() > 0 && self.checks[index].limit.lockout > 0;
+            match status.verdict() {
+                Verdict::Wait(wait)
+                    if !is_locked_out && asked.saturating_add(wait) <= self.deadline(index) =>
+                {
+                    longest = longest.max(Some((wait, index)));
+                }
+                _ => return Step::Done(Box::new(self.refuse(statuses).await)),
+            }
+        }
+        match longest {
+            // Counted from the asking, so that the next question reaches a remote backend on time.
+            Some((wait, index)) => Step::Wait { index, until: asked + wait },
+            None => Step::Done(Box::new(statuses)),
+        }
+    }
+
+    /// Given what is `ahead`, nothing is taken, and each wait counts those ahead.
+    async fn statuses(&mut self, ahead: Option<&Ahead>) -> Statuses {
+        let mut checks = Checks::from_slice(self.checks);
+        for (index, check) in checks.iter_mut().enumerate() {
+            let quota = check.quota();
+            let Op::Take { need, take, may_lock } = &mut check.op else { continue };
+            // A denial that may be waited out is no denial yet, and nor is asking again.
+            *may_lock &= !self.has_asked && !self.may_wait(index);
+            // So that a remote backend gives the charge back if the caller leaves meanwhile.
+            check.wants_receipt |= self.limiter.0.remote.is_some();
+            let Some(ahead) = ahead else { continue };
+            *take = 0;
+            if let (Some(units), Algorithm::SlidingLog) = (ahead[index], quota.algorithm)
+                && *need <= quota.capacity
+            {
+                *need = counter::remainder(need.saturating_add(units), quota);
+            }
+        }
+        self.has_asked = true;
+        let mut statuses = self.limiter.ask(&checks).await;
+        let ahead = ahead.into_iter().flatten();
+        for ((status, check), units) in statuses.iter_mut().zip(self.checks).zip(ahead) {
+            if let Some(units) = units {
+                status.queue_behind(*units, check.op.need());
+            }
+        }
+        statuses
+    }
+
+    async fn sleep(&mut self, until: Micros) -> Wake {
+        // Only the head has a timer.
+        let (clock, mut timer) = (self.clock(), None);
+        poll_fn(|cx| {
+            let has_slept = |cx: &mut Context<'_>| {
+                timer
+                    .get_or_insert_with(|| Box::pin(clock.sleep_until(until)))
+                    .poll_unpin(cx)
+                    .is_ready()
+            };
+            let turn = self.place.poll_turn(until, has_slept, cx);
+            if turn.is_pending() && self.waiting.is_none() {
+                self.waiting = Some(Waiting::start());
+            }
+            turn
+        })
+        .await
+    }
+
+    /// Refuses a request that has no place in a queue, with the wait that it would have at the back.
+    async fn turn_away(&mut self, index: usize) -> Statuses {
+        self.place.start_again();
+        let ahead = self.ahead();
+        let mut statuses = self.statuses(Some(&ahead)).await;
+        statuses[index].turn_away();
+        self.refuse(statuses).await
+    }
+
+    /// A request that is refused without having waited is an ordinary denial, and starts lockouts.
+    async fn refuse(&mut self, statuses: Statuses) -> Statuses {
+        self.place.start_again();
+        let may_lock = |index: usize| {
+            let status = &statuses[index];
+            let has_lockout = self.checks[index].lockout() > 0 && status.locked_for() == 0;
+            self.waiting.is_none() && self.may_wait(index) && !status.fits && has_lockout
+        };
+        if !(0..self.checks.len()).any(may_lock) {
+            return statuses;
+        }
+        let lock = |(index, check): (usize, &Check<'a>)| {
+            check.with_op(Op::Take { need: check.op.need(), take: 0, may_lock: may_lock(index) })
+        };
+        let checks: Checks<'_> = self.checks.iter().enumerate().map(lock).collect();
+        let locked = self.limiter.ask(&checks).await;
+        let latest = |(locked, status): (counter::Status, _)| {
+            if locked.locked_for() > 0 { locked } else { status }
+        };
+        locked.into_iter().zip(statuses).map(latest).collect()
+    }
+
+    fn ahead(&self) -> Ahead {
+        let units_ahead = |(index, check): (usize, &Check<'_>)| {
+            self.may_wait(index).then(|| self.place.units_ahead(check.counter()))?
+        };
+        self.checks.iter().enumerate().map(units_ahead).collect()
+    }
+
+    fn join(&mut self, index: usize) -> bool {
+        let (check, deadline) = (&self.checks[index], self.deadline(index));
+        self.place.join(check.counter(), check.op.need(), deadline)
+    }
+
+    fn may_wait(&self, index: usize) -> bool {
+        let check = &self.checks[index];
+        self.max_waits[index] > 0 && check.op.need() > 0 && !check.limit.shadow
+    }
+
+    fn deadline(&self, index: usize) -> Micros {
+        self.arrived + self.max_waits[index]
+    }
+
+    fn clock(&self) -> &'a Clock {
+        self.limiter.0.memory.clock()
+    }
+}
