@@ -2,10 +2,10 @@
 //! the excess of an overload waits here, where it can be shed, and not in the backend.
 //!
 //! The spare time is the deadline less the bare round trip. The window grows while replies are late
-//! by less than an eighth of that. One that is late by more than a quarter shows how fast the backend
-//! works, and the window is cut to what it can do in time.
+//! by less than an eighth of that. If they stay late by more than a quarter, they show how fast the
+//! backend works, and the window is cut to what it can do in time.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Keeps a call under a millisecond of the backend's time, for the sake of its other clients. A batch
 /// closes with the request that reaches this.
@@ -26,6 +26,8 @@ pub(super) struct Window {
     /// The round trip when nothing waits in the backend.
     bare_round_trip: Duration,
     latest_round_trip: Duration,
+    /// Since when every reply has been late.
+    late_since: Option<Instant>,
 }
 
 /// What one reply shows.
@@ -47,8 +49,13 @@ pub(super) fn initial_size(round_trip: Duration) -> usize {
 
 impl Window {
     pub(super) fn new(deadline: Duration, round_trip: Duration) -> Self {
-        let mut window =
-            Self { deadline, size: 0, bare_round_trip: round_trip, latest_round_trip: round_trip };
+        let mut window = Self {
+            deadline,
+            size: 0,
+            bare_round_trip: round_trip,
+            latest_round_trip: round_trip,
+            late_since: None,
+        };
         window.set_bare_round_trip(round_trip);
         window.size = initial_size(window.bare_round_trip);
         window
@@ -90,7 +97,11 @@ impl Window {
         self.deadline.saturating_sub(expected + spare / 4).max(spare / 4)
     }
 
-    pub(super) fn learn(&mut self, Sample { round_trip, checks, ahead, demand }: Sample) {
+    pub(super) fn learn(
+        &mut self,
+        Sample { round_trip, checks, ahead, demand }: Sample,
+        now: Instant,
+    ) {
         self.latest_round_trip = round_trip;
         // Only a small call on an empty line shows that the backend has moved further away.
         if round_trip < self.bare_round_trip || (ahead == 0 && checks <= MIN_SIZE) {
@@ -98,13 +109,41 @@ impl Window {
         }
         let lateness = round_trip.saturating_sub(self.bare_round_trip);
         if lateness > self.spare_time() / 4 {
+            // A pause on either side makes many replies late at one instant, and is then over.
+            if now - *self.late_since.get_or_insert(now) < self.spare_time() / 4 {
+                return;
+            }
             let wanted = self.bare_round_trip + self.spare_time() / 5;
             let done_in_time = (ahead + checks) as f64 * wanted.div_duration_f64(round_trip);
             self.size = self.size.min(done_in_time as usize).max(MIN_SIZE);
-        } else if ahead == 0 && demand <= MIN_SIZE {
+            return;
+        }
+        self.late_since = None;
+        if ahead == 0 && demand <= MIN_SIZE {
             self.size = self.size.max(initial_size(self.bare_round_trip));
         } else if lateness < self.spare_time() / 8 && !self.has_room(demand) {
             self.size = (self.size + checks).min(MAX_SIZE);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_leaves_the_window_alone_and_lasting_lateness_cuts_it() {
+        let (millis, start) = (Duration::from_millis, Instant::now());
+        let mut window = Window::new(millis(200), millis(150));
+        let late = || Sample { round_trip: millis(180), checks: 1, ahead: 179, demand: 180 };
+        let prompt = Sample { round_trip: millis(150), ..late() };
+
+        (0..5).for_each(|_| window.learn(late(), start));
+        window.learn(prompt, start + millis(10));
+        window.learn(late(), start + millis(20));
+        assert_eq!(window.size, initial_size(millis(150)));
+
+        window.learn(late(), start + millis(40));
+        assert!((159..=160).contains(&window.size), "{} of the 160 done in 160 ms", window.size);
     }
 }

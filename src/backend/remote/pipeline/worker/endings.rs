@@ -1,0 +1,127 @@
+//! What a worker does when a call, or an attempt to connect, has ended.
+
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use super::{Worker, silence};
+use crate::backend::remote::pipeline::breaker::Attempt;
+use crate::backend::remote::pipeline::calls::{Call, Ending};
+use crate::backend::remote::pipeline::window::{Sample, Window};
+use crate::backend::remote::{Answers, Disconnected, Driver, Failure, Job, Reply};
+use crate::error::Error;
+
+impl<D: Driver> Worker<D> {
+    /// Deals with the calls and the attempt to connect that have ended, and says whether any had.
+    pub(super) fn take_endings(&mut self, cx: &mut Context<'_>) -> bool {
+        let mut has_any_ended = false;
+        while let Poll::Ready((call, jobs, ending)) = self.calls.poll_ended(cx) {
+            self.end_call(&call, jobs, ending);
+            has_any_ended = true;
+        }
+        let too_slow = || silence(&*self.driver, self.deadline);
+        if let Poll::Ready(attempt) = self.breaker.poll_attempt(cx, self.deadline, too_slow) {
+            self.end_attempt(attempt);
+            has_any_ended = true;
+        }
+        has_any_ended
+    }
+
+    fn end_call(
+        &mut self,
+        call: &Call,
+        jobs: impl DoubleEndedIterator<Item = Job>,
+        ending: Ending,
+    ) {
+        let reply = match ending {
+            Some(Ok(reply)) => reply,
+            Some(Err(Disconnected)) => {
+                self.queue.state().put_back(jobs);
+                return self.breaker.record_disconnection();
+            }
+            None => {
+                let failure = Failure::Down(silence(&*self.driver, self.deadline));
+                let lost = |job: Job| (failure.for_each_of(job.request.len()), job);
+                return self.finish(jobs.map(lost));
+            }
+        };
+        if !call.is_abandoned {
+            self.learn(call, &reply);
+        }
+        self.finish(reply.answers.into_iter().zip(jobs));
+    }
+
+    fn finish(&self, answered: impl Iterator<Item = (Answers, Job)>) {
+        for refund in answered.flat_map(|(answers, job)| job.finish(answers, &self.records)) {
+            self.queue.push(refund, None, &self.records);
+        }
+    }
+
+    fn learn(&mut self, call: &Call, reply: &Reply) {
+        if let Some(Err(failure)) = reply.answers.iter().flatten().find(|answer| answer.is_err()) {
+            return self.fail(failure.clone().into());
+        }
+        if reply.has_written {
+            self.breaker.record_write();
+        }
+        let now = Instant::now();
+        (self.last_reply, self.silent_since) = (Some(now), None);
+        let (round_trip, mut queue) = (now - call.sent, self.queue.state());
+        let demand = call.checks + self.calls.in_flight().checks + queue.len();
+        let (checks, ahead) = (call.checks, call.ahead);
+        self.window.learn(Sample { round_trip, checks, ahead, demand }, now);
+        queue.round_trip = self.window.bare_round_trip();
+    }
+
+    fn end_attempt(&mut self, attempt: Attempt) {
+        self.silent_since = None;
+        match attempt {
+            Attempt::Connected => {}
+            Attempt::ConnectionFailed(error) => {
+                self.refuse_decisions(&error);
+                self.fail(error);
+            }
+            Attempt::Proved(round_trip) => {
+                self.window = Window::new(self.deadline, round_trip);
+                self.queue.state().round_trip = round_trip;
+                if self.queue.state().outage.take().is_some() {
+                    self.records.monitor.outage_ended();
+                }
+            }
+            Attempt::ProbeFailed(error) => self.begin_outage(error),
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: Error) {
+        (self.last_reply, self.silent_since) = (None, None);
+        self.calls.abandon();
+        if self.breaker.record_failure() {
+            self.begin_outage(error);
+        }
+    }
+}
+
+impl<D> Worker<D> {
+    /// Nothing from an outage is kept to be replayed.
+    fn begin_outage(&self, error: Error) {
+        if self.queue.state().outage.replace(error.clone()).is_none() {
+            self.records.monitor.outage_began(&error);
+        }
+        self.refuse_decisions(&error);
+        let settlements = self.queue.state().take_settlements();
+        self.queue.refuse(settlements, &Failure::Down(error), &self.records);
+    }
+
+    fn refuse_decisions(&self, error: &Error) {
+        let decisions = self.queue.state().take_older_than(Duration::ZERO, Instant::now());
+        self.queue.refuse(decisions, &Failure::Down(error.clone()), &self.records);
+    }
+}
+
+/// If a driver panics, callers must not wait for a worker that is gone.
+impl<D> Drop for Worker<D> {
+    fn drop(&mut self) {
+        if !self.queue.state().is_closed {
+            self.begin_outage(Failure::unanswered().into());
+        }
+    }
+}
