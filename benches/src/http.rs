@@ -17,7 +17,7 @@ pub struct Server {
 
 pub struct Run {
     pub per_second: f64,
-    requests: f64,
+    pub requests: f64,
     pub refused: f64,
 }
 
@@ -35,7 +35,7 @@ impl Server {
         let arguments = [
             "-t1",
             "-c128",
-            "-d3s",
+            "-d2s",
             "-s",
             script,
             &format!("{}{path}", self.url),
@@ -66,7 +66,7 @@ pub fn run(redis: &Redis) {
     table::comparison();
     let mut shares = [0.0; 2];
     for (work, per_day, keys, target) in
-        [("admitted", 10_000, 10_000, 1.25), ("a flood on 10 spent keys", 1, 10, 1.5)]
+        [("admitted", 10_000, 10_000, 1.3), ("a flood on 10 spent keys", 1, 10, 1.6)]
     {
         redis.get::<()>("FLUSHALL");
         let flags = format!(

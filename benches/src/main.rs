@@ -1,15 +1,18 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|application|size|redis|cpu|http|algorithms|growth]...`
+//! Usage: `bench REDIS_URL [memory|layer|application|size|redis|cpu|http|cluster|distance|algorithms|growth]...`
 
 mod algorithms;
 mod application;
+mod cluster;
+mod distance;
 mod growth;
 mod http;
 mod layer;
 mod memory;
 mod on_redis;
 mod redis_cpu;
+mod servers;
 mod table;
 
 use std::process::Command;
@@ -23,7 +26,7 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 9] = [
+    let sections: [(&str, &dyn Fn()); 11] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
         ("application", &application::run),
@@ -31,6 +34,8 @@ fn main() {
         ("redis", &|| on_redis::run(&redis)),
         ("cpu", &|| redis_cpu::run(&redis)),
         ("http", &|| http::run(&redis)),
+        ("cluster", &|| cluster::run(&redis)),
+        ("distance", &|| distance::run(&redis)),
         ("algorithms", &|| algorithms::run(&redis)),
         ("growth", &|| growth::run(&redis)),
     ];

@@ -137,8 +137,8 @@ impl Redis {
 pub fn run(redis: &Redis) {
     table::comparison();
     for (work, callers, keys, per_day, targets) in [
-        ("Redis, one caller", 1, 10_000, 10_000, [1.5, 0.0]),
-        ("Redis, 256 callers, 10,000 keys", 256, 10_000, 10_000, [4.0, 1.5]),
+        ("Redis, one caller", 1, 10_000, 10_000, [1.5, 0.9]),
+        ("Redis, 256 callers, 10,000 keys", 256, 10_000, 10_000, [4.0, 1.7]),
         ("Redis, 256 callers, one key", 256, 1, 100_000_000, [10.0, 0.0]),
     ] {
         let [ours, incr, tier] = redis.rates(callers, keys, per_day);
