@@ -8,7 +8,7 @@ end
 
 function request()
   sent = sent + 1
-  return wrk.format(nil, nil, { ["x-api-key"] = prefix == "hot" and prefix or prefix .. sent })
+  return wrk.format(nil, nil, { ["x-api-key"] = prefix == "hot" and prefix or prefix .. sent, settle = "1001" })
 end
 
 function response(status)
