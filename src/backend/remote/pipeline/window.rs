@@ -102,24 +102,23 @@ impl Window {
         Sample { round_trip, checks, ahead, demand }: Sample,
         now: Instant,
     ) {
-        self.latest_round_trip = round_trip;
         // Only a small call on an empty line shows that the backend has moved further away.
         if round_trip < self.bare_round_trip || (ahead == 0 && checks <= MIN_SIZE) {
             self.set_bare_round_trip(round_trip);
         }
         let lateness = round_trip.saturating_sub(self.bare_round_trip);
-        if lateness > self.spare_time() / 4 {
-            // A pause on either side makes many replies late at one instant, and is then over.
-            if now - *self.late_since.get_or_insert(now) < self.spare_time() / 4 {
-                return;
-            }
+        self.late_since =
+            (lateness > self.spare_time() / 4).then(|| self.late_since.unwrap_or(now));
+        // A pause on either side makes many replies late at one instant, and says nothing of the next.
+        if self.late_since.is_some_and(|since| now - since < self.spare_time() / 4) {
+            return;
+        }
+        self.latest_round_trip = round_trip;
+        if self.late_since.is_some() {
             let wanted = self.bare_round_trip + self.spare_time() / 5;
             let done_in_time = (ahead + checks) as f64 * wanted.div_duration_f64(round_trip);
             self.size = self.size.min(done_in_time as usize).max(MIN_SIZE);
-            return;
-        }
-        self.late_since = None;
-        if ahead == 0 && demand <= MIN_SIZE {
+        } else if ahead == 0 && demand <= MIN_SIZE {
             self.size = self.size.max(initial_size(self.bare_round_trip));
         } else if lateness < self.spare_time() / 8 && !self.has_room(demand) {
             self.size = (self.size + checks).min(MAX_SIZE);
@@ -142,6 +141,7 @@ mod tests {
         window.learn(prompt, start + millis(10));
         window.learn(late(), start + millis(20));
         assert_eq!(window.size, initial_size(millis(150)));
+        assert_eq!(window.longest_wait(1), window.longest_wait(0));
 
         window.learn(late(), start + millis(40));
         assert!((159..=160).contains(&window.size), "{} of the 160 done in 160 ms", window.size);
