@@ -1,7 +1,7 @@
 //! Extractors of the client's address.
 
 use super::{Extractor, Proxies};
-use crate::identity::{DEFAULT_IPV6_PREFIX, Key};
+use crate::identity::{DEFAULT_IPV6_PREFIX, Key, Source};
 
 /// The IPv6 block that one provider usually holds.
 const PROVIDER_PREFIX: u8 = 32;
@@ -40,5 +40,6 @@ pub fn client_network(proxies: Proxies, ipv6_prefix: u8) -> Extractor {
     } else {
         Extractor::new(move |request| Ok(Some(key_of(proxies.peer_as_client(request)?))))
     };
+    let extractor = extractor.with_source(Source::Address);
     if needs_peer { extractor.never_missing() } else { extractor }
 }

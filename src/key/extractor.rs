@@ -6,7 +6,7 @@ use http::request::Parts;
 
 use super::NoPeer;
 use crate::error::Error;
-use crate::identity::Key;
+use crate::identity::{Key, Source};
 
 /// Overwrites the key and returns true, if the request has one. A key is too large to return cheaply.
 type Extract = dyn Fn(&Parts, &mut Key) -> Result<bool, NoPeer> + Send + Sync;
@@ -19,6 +19,8 @@ pub struct Extractor {
     /// Reported when a layer is built, so that extractors combine without a `?` after each.
     pub(crate) fault: Option<Error>,
     may_be_missing: bool,
+    /// Where its keys can come from. `None` if the application's own code makes them.
+    sources: Option<Vec<Source>>,
 }
 
 impl Extractor {
@@ -28,11 +30,21 @@ impl Extractor {
         let in_place = move |request: &Parts, key: &mut Key| {
             Ok(extract(request)?.map(|found| *key = found).is_some())
         };
-        Self { extract: Arc::new(in_place), fault: None, may_be_missing: true }
+        Self { extract: Arc::new(in_place), fault: None, may_be_missing: true, sources: None }
     }
 
     pub(super) fn never_missing(self) -> Self {
         Self { may_be_missing: false, ..self }
+    }
+
+    pub(super) fn with_source(self, source: Source) -> Self {
+        Self { sources: Some(vec![source]), ..self }
+    }
+
+    /// False only if no request could have this key.
+    pub(crate) fn may_give(&self, key: &Key) -> bool {
+        let is_from = |&source: &Source| key.framed().starts_with(source);
+        self.sources.as_ref().is_none_or(|sources| sources.iter().any(is_from))
     }
 
     pub(super) fn invalid(fault: Error) -> Self {
@@ -50,21 +62,23 @@ impl Extractor {
                  one that can be missing first, as in account.or(key::peer_ip())"
             );
         }
+        let sources = self.sources.clone().zip(other.sources.clone()).map(|(a, b)| [a, b].concat());
         let either = move |request: &Parts| match self.key_of(request)? {
             None => other.key_of(request),
             found => Ok(found),
         };
-        Self { fault, may_be_missing, ..Self::new(either) }
+        Self { fault, may_be_missing, sources, ..Self::new(either) }
     }
 
     /// Both keys as one, which equals the key of the tuple of both. It is missing if either is.
     pub fn and(self, other: Self) -> Self {
         let fault = self.fault.clone().or(other.fault.clone());
         let may_be_missing = self.may_be_missing || other.may_be_missing;
+        let sources = self.sources.clone();
         let both = move |request: &Parts| {
             Ok(self.key_of(request)?.zip(other.key_of(request)?).map(Key::from))
         };
-        Self { fault, may_be_missing, ..Self::new(both) }
+        Self { fault, may_be_missing, sources, ..Self::new(both) }
     }
 
     /// The request's key, for a direct call on the counters that a layer uses. `None` if missing.

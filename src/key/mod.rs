@@ -63,6 +63,7 @@ pub fn header(name: impl AsRef<str>) -> Extractor {
     from_fn(move |request| {
         Some(Key::named(Source::Header, name.as_str(), sole_header(request, &name)?))
     })
+    .with_source(Source::Header)
 }
 
 /// The token of an `Authorization: Bearer` header. It is not verified.
@@ -73,6 +74,7 @@ pub fn bearer_token() -> Extractor {
             scheme.eq_ignore_ascii_case(b"bearer") && token.first()?.is_ascii_whitespace();
         is_bearer.then(|| Key::bearer_token(token.trim_ascii()))
     })
+    .with_source(Source::BearerToken)
 }
 
 /// A query parameter, percent-decoded. An empty or repeated parameter is a missing key.
@@ -83,6 +85,7 @@ pub fn query(name: impl Into<String>) -> Extractor {
         let (_, value) = sole(pairs.filter(|(found, _)| *found == name))?;
         (!value.is_empty()).then(|| Key::query(&name, &value))
     })
+    .with_source(Source::Query)
 }
 
 /// What `key` makes of the request's extension of type `T`, such as the account that an
@@ -101,6 +104,7 @@ pub fn method() -> Extractor {
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
         Some(Key::part(Source::Method, method.as_str().as_bytes()))
     })
+    .with_source(Source::Method)
     .never_missing()
 }
 
@@ -112,11 +116,12 @@ pub fn path() -> Extractor {
         let path = std::borrow::Cow::from(percent_decode_str(whole_path(request)));
         Some(Key::part(Source::Path, &path))
     })
+    .with_source(Source::Path)
     .never_missing()
 }
 
 /// axum's `nest` strips its prefix from the URI.
-fn whole_path(request: &Parts) -> &str {
+pub(crate) fn whole_path(request: &Parts) -> &str {
     #[cfg(feature = "axum")]
     if let Some(axum::extract::OriginalUri(uri)) = request.extensions.get() {
         return uri.path();

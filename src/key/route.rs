@@ -15,6 +15,7 @@ pub fn matched_route() -> Extractor {
         let route = request.extensions.get::<MatchedPath>()?;
         Some(Key::part(Source::Route, route.as_str().as_bytes()))
     })
+    .with_source(Source::Route)
 }
 
 /// A parameter of the route, percent-decoded. It is known wherever [`matched_route`] is.
@@ -28,4 +29,5 @@ pub fn path_param(name: impl Into<String>) -> Extractor {
         let (_, value) = params.iter().find(|(found, _)| *found == name)?;
         Some(Key::named(Source::PathParam, &name, value.as_bytes()))
     })
+    .with_source(Source::PathParam)
 }

@@ -7,6 +7,7 @@ use http::header::{AUTHORIZATION, COOKIE};
 use http::request::Parts;
 
 use super::OnMissingKey;
+use super::rule::Options;
 use crate::key::NoPeer;
 use crate::limit::Limit;
 
@@ -24,7 +25,17 @@ pub(super) struct Mistakes {
 }
 
 impl Mistakes {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(limit: &Limit, options: &Options) -> Self {
+        if !options.exempt_keys.iter().all(|key| options.key.may_give(key)) {
+            tracing::warn!(
+                target: "tower_quota",
+                rule = limit.name(),
+                "exempt_keys names a key that this rule's extractor never gives, so it is not \
+                 exempt; a key keeps its source, so write Key::header(name, value), \
+                 Key::bearer_token(token), Key::query(name, value) or an IpAddr, or get it from \
+                 Extractor::extract"
+            );
+        }
         Self { has_seen_key: false.into(), misses: 0.into(), no_peer: Once::new() }
     }
 

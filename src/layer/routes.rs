@@ -3,6 +3,7 @@
 use http::{Method, request::Parts};
 
 use crate::error::{Error, quoted};
+use crate::key;
 
 /// With no routes and no methods, it includes every request.
 #[derive(Clone, Default)]
@@ -57,15 +58,8 @@ impl Chosen {
         (self.methods.is_empty() || self.methods.contains(&request.method))
             && (self.routes.is_empty()
                 || is_route(request.uri.path())
-                || whole_path(request).is_some_and(is_route))
+                || is_route(key::whole_path(request)))
     }
-}
-
-fn whole_path(_request: &Parts) -> Option<&str> {
-    #[cfg(feature = "axum")]
-    return _request.extensions.get::<axum::extract::OriginalUri>().map(|uri| uri.0.path());
-    #[cfg(not(feature = "axum"))]
-    None
 }
 
 /// Refuses the spellings that would be taken literally, and so would never match.

@@ -67,7 +67,7 @@ impl Rules {
                     quoted(name)
                 )));
             }
-            Ok(CheckedRule { mistakes: Mistakes::new(), limit, options })
+            Ok(CheckedRule { mistakes: Mistakes::new(&limit, &options), limit, options })
         };
         rules.into_iter().map(check).collect::<Result<_, _>>().map(Self)
     }

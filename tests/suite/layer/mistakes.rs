@@ -1,6 +1,7 @@
 //! Each mistake is logged once, with its rule and its fix. Its sound twin is not logged at all.
 
-use tower_quota::{Allowance, Charge, Limiter, MemoryBackend, OnMissingKey, RateLimitLayer};
+use tower_quota::test_util::RequestExt;
+use tower_quota::{Allowance, Charge, Key, Limiter, MemoryBackend, OnMissingKey, RateLimitLayer};
 use tower_quota::{Rule, key};
 
 use super::{Tester, builder, get, global, layer, request};
@@ -68,6 +69,33 @@ async fn anonymous_requests_beside_authenticated_ones_are_sound() {
         sharing.send(request("/", &[("authorization", "Bearer expired")])).await;
         skipping.send(get("/")).await;
     }
+    assert_eq!(logs.lines_with("WARN"), 0);
+}
+
+#[tokio::test]
+async fn exempt_keys_that_the_extractor_can_never_give() {
+    let exempting =
+        |extractor, key: Key| layer(Rule::new("api", quota("0/s"), extractor).exempt_keys([key]));
+    let api_key = || key::header("x-api-key");
+    let address = std::net::Ipv4Addr::new(10, 0, 0, 1);
+    for (extractor, key, advice) in [
+        (api_key(), "internal".into(), "Key::header"),
+        (api_key().or(key::peer_ip()), "internal".into(), "Key::header"),
+        (api_key(), address.into(), "Key::header"),
+        (key::bearer_token(), "internal".into(), "Key::bearer_token"),
+        (key::peer_ip(), "10.0.0.1".into(), "IpAddr"),
+    ] {
+        let logs = Logs::capture();
+        let spoof = request("/", &[("x-api-key", "10.0.0.1")]).with_peer([192, 0, 2, 1]);
+        assert_eq!(exempting(extractor, key).send(spoof).await.status, 429);
+        assert_eq!(["WARN", r#"rule="api""#, advice].map(|it| logs.lines_with(it)), [1; 3]);
+    }
+
+    let logs = Logs::capture();
+    let named = exempting(api_key(), Key::header("x-api-key", "internal"));
+    assert_eq!(named.send(request("/", &[("x-api-key", "internal")])).await.status, 200);
+    let _sound = exempting(api_key().or(key::peer_ip()), address.into());
+    let _sound = exempting(key::from_fn(|_| Some("internal")).or(api_key()), "internal".into());
     assert_eq!(logs.lines_with("WARN"), 0);
 }
 
