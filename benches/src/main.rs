@@ -1,6 +1,6 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|application|size|redis|cpu|http|cluster|distance|algorithms|growth]...`
+//! Usage: `bench REDIS_URL [memory|layer|application|size|waiting|redis|cpu|http|cluster|distance|algorithms|growth]...`
 
 mod algorithms;
 mod application;
@@ -26,11 +26,12 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 11] = [
+    let sections: [(&str, &dyn Fn()); 12] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
         ("application", &application::run),
         ("size", &|| assert!(sibling("sizes").status().unwrap().success())),
+        ("waiting", &|| assert!(sibling("waiters").status().unwrap().success())),
         ("redis", &|| on_redis::run(&redis)),
         ("cpu", &|| redis_cpu::run(&redis)),
         ("http", &|| http::run(&redis)),

@@ -120,7 +120,9 @@ impl Undecided {
                     let timeout = response::grpc_timeout(&request.headers).unwrap_or(Micros::MAX);
                     let max_wait = |found| rules.rule_of(found).options.max_wait.min(timeout);
                     let max_waits: Vec<_> = matches.iter().map(max_wait).collect();
-                    config.limiter.ask_waiting(&checks, &max_waits).await
+                    let (statuses, waited) =
+                        Box::pin(config.limiter.ask_waiting(&checks, &max_waits)).await;
+                    (statuses.into(), waited)
                 }
             };
             let mut after = AfterResponse::new(&config.renderer, &request);

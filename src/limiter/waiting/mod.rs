@@ -14,7 +14,7 @@ use request::Request;
 
 use super::{Admission, Limiter};
 use crate::clock::{self, Micros};
-use crate::counter::{self, Check, Op, Statuses};
+use crate::counter::{self, Check, Op, Status};
 use crate::decision::Denial;
 use crate::error::Error;
 use crate::identity::Key;
@@ -118,7 +118,7 @@ impl Limiter {
         &self,
         checks: &[Check<'_>],
         max_waits: &[Micros],
-    ) -> (Statuses, Micros) {
+    ) -> (Vec<Status>, Micros) {
         let mut request = Request::new(self, checks, max_waits);
         let statuses = request.run().await;
         let waited = request.waited();

@@ -4,7 +4,6 @@
 //! another counter's queue so keeps its seniority, and the oldest of all is never behind anyone.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
@@ -58,6 +57,8 @@ struct Waiter {
     waker: Option<Waker>,
     /// Whether it should ask, once it is the head: something has changed since it last did.
     must_ask: bool,
+    /// Whether it was woken to hear that it cannot make it, and so has no entry among the deadlines.
+    was_late: bool,
 }
 
 /// Why a waiter runs again.
@@ -118,7 +119,10 @@ impl Queue {
         self.asleep_until = until;
         while let Some(&(_, number)) = self.deadlines.first().filter(|(due, _)| *due < until) {
             self.deadlines.pop_first();
-            wakers.extend(self.waiters.get_mut(&number).and_then(|late| late.waker.take()));
+            if let Some(late) = self.waiters.get_mut(&number) {
+                late.was_late = true;
+                wakers.extend(late.waker.take());
+            }
         }
     }
 }
@@ -138,10 +142,11 @@ impl Place<'_> {
         let by_counter = self.queues.lock();
         let queue = by_counter.get(&counter)?;
         let (_, head) = queue.waiters.first_key_value().filter(|(head, _)| **head < self.number)?;
-        if queue.waiters.range((Excluded(self.number), Unbounded)).next().is_some() {
-            return Some(head.units);
-        }
-        let own = queue.waiters.get(&self.number).map_or(0, |own| own.units);
+        let own = match queue.waiters.last_key_value()? {
+            (&last, _) if last > self.number => return Some(head.units),
+            (&last, own) if last == self.number => own.units,
+            _ => 0,
+        };
         Some((queue.units - u128::from(own)).try_into().unwrap_or(u64::MAX))
     }
 
@@ -155,16 +160,18 @@ impl Place<'_> {
         let mut by_counter = self.queues.lock();
         let next = self.remove_from(&mut by_counter);
         let (waiting, asleep_until) = by_counter.get(&counter).map_or((0, 0), |queue| {
-            let is_behind = queue.waiters.range(..self.number).next().is_some();
+            let is_behind =
+                queue.waiters.first_key_value().is_some_and(|(&head, _)| head < self.number);
             (queue.waiters.len(), if is_behind { queue.asleep_until } else { 0 })
         });
         let has_room = waiting < caps.for_each_key && len.load(SeqCst) < caps.in_all;
         if has_room && asleep_until <= deadline {
             let queue = by_counter.entry(counter).or_default();
             // It asks once more as the head, since a refund may have come since it last asked.
-            queue
-                .waiters
-                .insert(self.number, Waiter { units, deadline, waker: None, must_ask: true });
+            queue.waiters.insert(
+                self.number,
+                Waiter { units, deadline, waker: None, must_ask: true, was_late: false },
+            );
             queue.deadlines.insert((deadline, self.number));
             (queue.units, queue.asleep_until) = (queue.units + u128::from(units), asleep_until);
             len.fetch_add(1, SeqCst);
@@ -202,8 +209,9 @@ impl Place<'_> {
         }
         waiter.waker = Some(cx.waker().clone());
         // It may have been told that it was late, and reprieved by a refund before it heard.
-        let deadline = waiter.deadline;
-        queue.deadlines.insert((deadline, self.number));
+        if std::mem::take(&mut waiter.was_late) {
+            queue.deadlines.insert((waiter.deadline, self.number));
+        }
         if !is_head {
             return Poll::Pending;
         }

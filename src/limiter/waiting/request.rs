@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::queues::{Place, Wake};
 use crate::clock::{Clock, Micros};
-use crate::counter::{self, Check, Checks, Op, Statuses, Verdict};
+use crate::counter::{self, Check, Op, Status, Statuses, Verdict};
 use crate::limiter::Limiter;
 use crate::limiter::observer::Waiting;
 use crate::quota::Algorithm;
@@ -29,7 +29,7 @@ pub(super) struct Request<'a> {
 
 /// What follows from one round of asking.
 enum Step {
-    Done(Box<Statuses>),
+    Done(Vec<Status>),
     /// In the queue of the check at `index`, and as its head until a time.
     Wait {
         index: usize,
@@ -55,11 +55,10 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The larger futures are boxed, so that a sleeping request does not hold room for them.
-    pub(super) async fn run(&mut self) -> Statuses {
+    pub(super) async fn run(&mut self) -> Vec<Status> {
         loop {
-            let (index, until) = match Box::pin(self.ask()).await {
-                Step::Done(statuses) => return *statuses,
+            let (index, until) = match self.ask().await {
+                Step::Done(statuses) => return statuses,
                 Step::Wait { index, until } => (index, until),
             };
             if !self.join(index) || matches!(self.sleep(until).await, Wake::TooLate) {
@@ -76,7 +75,7 @@ impl<'a> Request<'a> {
         if let Some(index) = behind.filter(|_| !self.place.is_queued())
             && !self.join(index)
         {
-            return Step::Done(Box::new(self.turn_away(index).await));
+            return Step::Done(Box::pin(self.turn_away(index)).await);
         }
         let asked = if self.has_asked { self.clock().steady_now() } else { self.arrived };
         let statuses = self.statuses(behind.map(|_| &ahead)).await;
@@ -90,19 +89,19 @@ impl<'a> Request<'a> {
                 {
                     longest = longest.max(Some((wait, index)));
                 }
-                _ => return Step::Done(Box::new(self.refuse(statuses).await)),
+                _ => return Step::Done(Box::pin(self.refuse(statuses)).await),
             }
         }
         match longest {
             // Counted from the asking, so that the next question reaches a remote backend on time.
             Some((wait, index)) => Step::Wait { index, until: asked + wait },
-            None => Step::Done(Box::new(statuses)),
+            None => Step::Done(statuses),
         }
     }
 
     /// Given what is `ahead`, nothing is taken, and each wait counts those ahead.
-    async fn statuses(&mut self, ahead: Option<&Ahead>) -> Statuses {
-        let mut checks = Checks::from_slice(self.checks);
+    async fn statuses(&mut self, ahead: Option<&Ahead>) -> Vec<Status> {
+        let mut checks = self.checks.to_vec();
         for (index, check) in checks.iter_mut().enumerate() {
             let quota = check.quota();
             let Op::Take { need, take, may_lock } = &mut check.op else { continue };
@@ -119,7 +118,7 @@ impl<'a> Request<'a> {
             }
         }
         self.has_asked = true;
-        let mut statuses = self.limiter.ask(&checks).await;
+        let mut statuses = answers(self.limiter, &checks).await;
         let ahead = ahead.into_iter().flatten();
         for ((status, check), units) in statuses.iter_mut().zip(self.checks).zip(ahead) {
             if let Some(units) = units {
@@ -149,7 +148,7 @@ impl<'a> Request<'a> {
     }
 
     /// Refuses a request that has no place in a queue, with the wait that it would have at the back.
-    async fn turn_away(&mut self, index: usize) -> Statuses {
+    async fn turn_away(&mut self, index: usize) -> Vec<Status> {
         self.place.start_again();
         let ahead = self.ahead();
         let mut statuses = self.statuses(Some(&ahead)).await;
@@ -158,7 +157,7 @@ impl<'a> Request<'a> {
     }
 
     /// A request that is refused without having waited is an ordinary denial, and starts lockouts.
-    async fn refuse(&mut self, statuses: Statuses) -> Statuses {
+    async fn refuse(&mut self, statuses: Vec<Status>) -> Vec<Status> {
         self.place.start_again();
         let may_lock = |index: usize| {
             let status = &statuses[index];
@@ -171,9 +170,9 @@ impl<'a> Request<'a> {
         let lock = |(index, check): (usize, &Check<'a>)| {
             check.with_op(Op::Take { need: check.op.need(), take: 0, may_lock: may_lock(index) })
         };
-        let checks: Checks<'_> = self.checks.iter().enumerate().map(lock).collect();
-        let locked = self.limiter.ask(&checks).await;
-        let latest = |(locked, status): (counter::Status, _)| {
+        let checks: Vec<_> = self.checks.iter().enumerate().map(lock).collect();
+        let locked = answers(self.limiter, &checks).await;
+        let latest = |(locked, status): (Status, _)| {
             if locked.locked_for() > 0 { locked } else { status }
         };
         locked.into_iter().zip(statuses).map(latest).collect()
@@ -203,4 +202,16 @@ impl<'a> Request<'a> {
     fn clock(&self) -> &'a Clock {
         self.limiter.0.memory.clock()
     }
+}
+
+/// [`Limiter::ask`] with its lists on the heap, where a sleeping request holds no room for them.
+async fn answers(limiter: &Limiter, checks: &[Check<'_>]) -> Vec<Status> {
+    let pending = {
+        let mut statuses = Statuses::new();
+        match limiter.start(checks, &mut statuses) {
+            None => return statuses.to_vec(),
+            Some(pending) => pending,
+        }
+    };
+    Box::pin(limiter.finish(checks, pending)).await.into_vec()
 }
