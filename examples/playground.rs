@@ -5,12 +5,14 @@
 #[path = "common/shutdown.rs"]
 mod shutdown;
 
-use std::{error::Error, net::SocketAddr, process::ExitCode, time::Duration};
+use std::{convert::Infallible, error::Error, net::SocketAddr, process::ExitCode, time::Duration};
 
+use axum::body::Body;
 use axum::extract::{Path, Request};
 use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::{Router, middleware, response::Response, routing::any, serve::ListenerExt};
 use clap::{Parser, ValueEnum};
+use tokio::time::Instant;
 use tower_quota::key::{self, Extractor, Proxies};
 use tower_quota::{Admission, Algorithm, Count, HeaderStyle, Limiter, MemoryBackend, OnFailure};
 use tower_quota::{LimiterBuilder, Quota, RateLimitLayer, RedisBackend, Rule};
@@ -18,13 +20,13 @@ use tower_quota::{LimiterBuilder, Quota, RateLimitLayer, RedisBackend, Rule};
 type Fallible<T> = Result<T, Box<dyn Error>>;
 
 /// Answers 200 "ok", within its limits. /healthz is exempt, /status/CODE answers with that status,
-/// and grpc.health.v1.Health is served on the same port and the same budget.
+/// /stream/MILLIS streams for that long, and grpc.health.v1.Health is served on the same port and the same budget.
 #[derive(Parser)]
 #[command(name = "playground")]
 struct Flags {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
     listen: SocketAddr,
-    /// A rule, such as 100/minute or "1/10m burst 5". Repeat it for rules named q0, q1, ...
+    /// A rule, such as 100/minute, "1/10m burst 5" or "2 in flight". Repeat it for rules named q0, q1, ...
     #[arg(long, value_name = "TEXT", default_value = "5/minute", allow_hyphen_values = true)]
     quota: Vec<String>,
     /// token-bucket, fixed-window, aligned-window, sliding-window or sliding-log, for each quota
@@ -82,6 +84,9 @@ struct Flags {
     /// The most requests that may wait for each key
     #[arg(long, value_name = "N", default_value_t = 10_000, allow_hyphen_values = true)]
     max_waiting: usize,
+    /// How long Redis keeps a silent replica's requests in flight
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration, allow_hyphen_values = true)]
+    lease: Duration,
     /// Count and report, but never refuse
     #[arg(long)]
     shadow: bool,
@@ -149,6 +154,7 @@ async fn serve(flags: Flags) -> Fallible<()> {
     let (_reporter, health) = tonic_health::server::health_reporter();
     let mut app = Router::new()
         .route("/status/{code}", any(status))
+        .route("/stream/{millis}", any(stream))
         .route_service("/grpc.health.v1.Health/{method}", health)
         .fallback(any("ok"));
     if let Some(header) = flags.settle_header {
@@ -187,7 +193,9 @@ fn limiter(flags: &Flags) -> Fallible<Limiter> {
         Policy::Reject => OnFailure::reject(),
     };
     Ok(build(
-        Limiter::builder(redis.connect_lazy()?).on_failure(policy).fallback_max_keys(max_keys),
+        Limiter::builder(redis.lease(flags.lease).connect_lazy()?)
+            .on_failure(policy)
+            .fallback_max_keys(max_keys),
     ))
 }
 
@@ -257,6 +265,17 @@ async fn status(Path(code): Path<String>) -> (StatusCode, &'static str) {
         Ok(status) if !status.is_informational() => (status, ""),
         _ => (StatusCode::BAD_REQUEST, "use a status from 200 to 999, as in /status/404\n"),
     }
+}
+
+/// A line at once, then one every 50 ms, and the last when the time is up.
+async fn stream(Path(millis): Path<u32>) -> Body {
+    let end = Instant::now() + Duration::from_millis(millis.into());
+    Body::from_stream(futures_util::stream::unfold(Some(Instant::now()), move |due| async move {
+        let due = due?;
+        tokio::time::sleep_until(due).await;
+        let next = (due < end).then(|| end.min(Instant::now() + Duration::from_millis(50)));
+        Some((Ok::<_, Infallible>("ok\n"), next))
+    }))
 }
 
 async fn settle(header: HeaderName, request: Request, next: middleware::Next) -> Response {

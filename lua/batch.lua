@@ -1,9 +1,9 @@
 -- Runs the program's instructions in order. Each key is read once before them, and written once after.
 --
 -- KEYS are the distinct counters. wire.rs describes the program, and reply.rs the reply.
-local DECIDE, JUDGE, JUDGE_IN_SHADOW, APPLY, REPEAT, REFUND, RESET, PAUSE = 1, 2, 3, 4, 5, 6, 7, 8
 local FITS, DENIED = '\1', '\0'
 local ALIGNED_WINDOW = 3
+local LEASE, LEASE_BYTES = '<ddddd', 40
 -- No algorithm can read this, so each makes a new counter of it.
 local ERASED = ''
 -- More than a counter's generation can grow in one call, so that a reset voids this call's tickets too.
@@ -38,7 +38,8 @@ for number = 1, quota_count do
   local code, period, limit, capacity, ceiling, lockout
   code, period, limit, capacity, ceiling, lockout, position = unpack_bytes('<Bddddd', program, position)
   quotas[number] = {
-    algorithm = select(code, token_bucket, fixed_window, fixed_window, sliding_window, sliding_log),
+    -- A quota in flight has none.
+    algorithm = select(code, token_bucket, fixed_window, fixed_window, sliding_window, sliding_log, nil),
     is_aligned = code == ALIGNED_WINDOW,
     period = period, limit = limit, capacity = capacity, ceiling = ceiling, lockout = lockout,
   }
@@ -58,13 +59,29 @@ while position <= #program do
     unpack_bytes('<BHHHdd', program, position)
   position = after_instruction
   local quota = quotas[quota_number]
-  local read, summarize = quota.algorithm.read, quota.algorithm.summarize
+  local algorithm = quota.algorithm
+  local read, summarize = algorithm and algorithm.read, algorithm and algorithm.summarize
 
   for number = first_key, last_key do
     local key, value = keys[number], values[number]
     local fits, expires, answer = true, nil, nil
 
-    if kind == DECIDE then
+    if not algorithm then
+      local verdict, changed
+      if kind == APPLY then verdict, amount = table.remove(verdicts, 1), is_admitted and amount or 0 end
+      local only_judges = kind == JUDGE or kind == JUDGE_IN_SHADOW
+      if only_judges then amount = 0 end
+      fits, answer, changed, expires =
+        run_in_flight(kind, quota, need, amount, verdict, value, unpack_bytes(LEASE, program, position))
+      position = position + LEASE_BYTES
+      if only_judges then
+        if not verdicts or #verdicts == 0 then verdicts, is_admitted = {}, true end
+        is_admitted = is_admitted and (fits or kind == JUDGE_IN_SHADOW)
+        table.insert(verdicts, fits)
+        break
+      end
+      value = changed or value
+    elseif kind == DECIDE then
       fits, value, expires = decide(quota, need, amount, nil, read(value, quota, key, new_generation))
     elseif kind == JUDGE or kind == JUDGE_IN_SHADOW then
       if not verdicts or #verdicts == 0 then verdicts, is_admitted = {}, true end

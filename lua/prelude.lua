@@ -13,10 +13,13 @@ local ceil, pack_bytes, unpack_bytes = math.ceil, struct.pack, struct.unpack
 local EXACT = 2 ^ 52
 local MAX_USED = 1999999999999998
 
+-- The kinds of instruction.
+local DECIDE, JUDGE, JUDGE_IN_SHADOW, APPLY, REPEAT, REFUND, RESET, PAUSE, RENEW = 1, 2, 3, 4, 5, 6, 7, 8, 9
+
 local program = ARGV[1]
 local now, expiry_margin, random_generation, quota_count,
-  uses_token_bucket, uses_fixed_window, uses_sliding_window, uses_sliding_log, locks_or_refunds, has_repeats,
-  after_header = unpack_bytes('<ddI4HBBBBBB', program)
+  uses_token_bucket, uses_fixed_window, uses_sliding_window, uses_sliding_log, uses_in_flight,
+  locks_or_refunds, has_repeats, after_header = unpack_bytes('<ddI4HBBBBBBB', program)
 
 -- Microseconds since the Unix epoch. It is read once, since TIME can advance during a script.
 if now < 0 then

@@ -26,6 +26,7 @@
 //! | [`Key`] | Whom to count. The [`key`] module takes one from a request |
 //! | [`Limit`] | A named quota, with a lockout, a shadow mode and a failure policy |
 //! | [`Limiter`] | Makes a [`Decision`] on a [`Backend`], with no HTTP |
+//! | [`Hold`] | Keeps a request's place under a quota [in flight](Quota::in_flight) |
 //! | [`Rule`] | A limit, and how a request supplies its key, cost and quota |
 //! | [`RateLimitLayer`] | Applies rules to requests, and holds back or answers those that are over |
 //! | [`PaceLayer`] | Holds a client's own calls to a limit |
@@ -45,6 +46,11 @@
 //!
 //! The exceptions are a [full memory table](MemoryBackend::max_keys), different keys on Redis
 //! Cluster, an [outage](OnFailure) and the [denial cache](LimiterBuilder::denial_cache).
+//!
+//! A quota [in flight](Quota::in_flight) has three more. Its wait is a guess of one second (4). On
+//! Redis, a replica that is cut off for longer than its lease is forgotten, and its requests count
+//! again when it returns, even over the limit (1). And other replicas learn of a release a round trip
+//! after it, or a little later if the take was cancelled or timed out (5).
 //!
 //! # Features
 //!
@@ -92,7 +98,7 @@ pub use identity::{Key, KeyId};
 pub use layer::{Allowance, Count, OnMissingKey, Rule};
 pub use layer::{RateLimit, RateLimitLayer, RateLimitLayerBuilder, ResponseBody, ResponseFuture};
 pub use limit::{Charge, Limit, OnFailure};
-pub use limiter::{Admission, Health, Limiter, LimiterBuilder, Meter, Receipt, Settlement};
+pub use limiter::{Admission, Health, Hold, Limiter, LimiterBuilder, Meter, Receipt, Settlement};
 pub use pace::{Pace, PaceLayer};
 pub use quota::{Algorithm, Quota};
 pub use response::{HeaderStyle, Refusal, ResponseStatus};
@@ -114,6 +120,7 @@ mod manual {
     pages! {
         readme: "../README.md",
         algorithms: "../docs/algorithms.md",
+        in_flight: "../docs/in-flight.md",
         keys: "../docs/keys.md",
         operations: "../docs/operations.md",
         recipes: "../docs/recipes.md",

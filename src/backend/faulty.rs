@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use futures_util::FutureExt;
 
+use super::faulty_leases::Entries;
+use super::remote::LeaseTerms;
 use super::remote::{
     Answers, Failure, Pending, Records, RemoteCounters, Settling, Transport, answer,
 };
 use super::{Backend, Built, Counters, IntoCounters, MemoryBackend, MemoryCounters};
 use crate::clock::Clock;
-use crate::counter::{Check, Statuses};
+use crate::counter::{Check, Op};
 use crate::error::Error;
 
 /// Stands in for Redis in a test, and fails when told to. Clones share the counters and the switch.
@@ -39,6 +41,7 @@ pub struct FaultyBackend(Arc<Switched>);
 #[derive(Debug)]
 struct Switched {
     memory: MemoryCounters,
+    leases: Entries,
     /// No panic can leave them half-changed.
     records: AssertUnwindSafe<Records>,
     is_failing: AtomicBool,
@@ -50,6 +53,7 @@ impl FaultyBackend {
         let records = AssertUnwindSafe(Records::new("the faulty backend".into()));
         Self(Arc::new(Switched {
             memory: memory.build(),
+            leases: Entries::default(),
             records,
             is_failing: AtomicBool::new(false),
         }))
@@ -76,12 +80,11 @@ impl IntoCounters for FaultyBackend {
 
 impl Switched {
     fn answer(&self, checks: &[Check<'_>]) -> Answers {
-        if let Some(error) = self.outage() {
+        // On Redis a lease that fails is sent again until it lands, which comes to the same.
+        if let Some(error) = self.outage().filter(|_| checks[0].op != Op::Renew) {
             return Failure::Down(error).for_each_of(checks.len());
         }
-        let mut statuses = Statuses::new();
-        self.memory.run(checks, &mut statuses);
-        statuses.into_iter().map(Ok).collect()
+        self.leases.run(&self.memory, checks).into_iter().map(Ok).collect()
     }
 }
 
@@ -100,6 +103,10 @@ impl Transport for Switched {
 
     fn useful_concurrency(&self) -> usize {
         1
+    }
+
+    fn lease_terms(&self) -> Option<LeaseTerms> {
+        None
     }
 
     fn clock(&self) -> &Clock {

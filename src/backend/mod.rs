@@ -2,6 +2,8 @@
 
 #[cfg(feature = "test-util")]
 mod faulty;
+#[cfg(feature = "test-util")]
+mod faulty_leases;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;

@@ -46,6 +46,8 @@ impl Summary {
                     }
                 }
             }
+            Self::InFlight(_) if units > capacity => at + period,
+            Self::InFlight(_) => has_room_for(units),
             // Each unit follows the one a quota before it by a period.
             Self::SlidingLog(_) => {
                 let periods = (units - 1) / capacity;

@@ -3,13 +3,13 @@
 use bytes::Buf;
 
 use super::sliding_log::LogSummary;
-use super::{Counter, FixedWindow, SlidingWindow, Summary, TokenBucket};
+use super::{Counter, FixedWindow, InFlight, SlidingWindow, Summary, TokenBucket};
 use crate::quota::{Algorithm, MAX_USED, Quota};
 
 /// Numbers are stored as doubles. The sum of two below this is still exact.
 pub(crate) const EXACT: u64 = 1 << 52;
 
-/// Reads a stored value or, for a log, the script's summary. `None` if it could not be real.
+/// Reads a stored value or, for a log or a quota in flight, the script's summary. `None` if it could not be real.
 pub(crate) fn read_counter(bytes: &mut &[u8], quota: &Quota) -> Option<Counter<Summary>> {
     let generation = bytes.try_get_u32_le().ok()?;
     let written = read_number(bytes, EXACT)?;
@@ -37,6 +37,10 @@ fn read_usage(bytes: &mut &[u8], quota: &Quota) -> Option<Summary> {
             let (used, newest) = (next(EXACT)?, next(EXACT)?);
             let (blocking, left) = (next(EXACT)?, next(used)?);
             Summary::SlidingLog(LogSummary { used, newest, blocking, left })
+        }
+        Algorithm::InFlight => {
+            let (used, has_taken, was_reset) = (next(MAX_USED)?, next(1)? == 1, next(1)? == 1);
+            Summary::InFlight(InFlight { used, has_taken, was_reset, ..InFlight::default() })
         }
     })
 }

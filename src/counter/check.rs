@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::Lease;
 use crate::clock::Micros;
 use crate::identity::{Fingerprint, Key};
 use crate::limit::{Charge, Limit};
@@ -21,6 +22,8 @@ pub(crate) struct Check<'a> {
     pub(crate) op: Op,
     /// Whether the answer's [`Ticket`] may be used. A backend that is told no can store less.
     pub(crate) wants_receipt: bool,
+    /// For a quota in flight on a remote backend, what this process holds already.
+    pub(crate) lease: Option<&'a Lease>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,6 +41,8 @@ pub(crate) enum Op {
     Reset,
     /// Refuses the key for at least this long.
     Pause { length: Micros },
+    /// Only tells a remote backend the check's lease.
+    Renew,
 }
 
 /// Identifies a charge to the counter that took it.
@@ -78,7 +83,7 @@ impl Op {
     pub(crate) fn need(&self) -> u64 {
         match *self {
             Self::Take { need, .. } | Self::Peek { need } => need,
-            Self::Refund { .. } | Self::Reset | Self::Pause { .. } => 0,
+            Self::Refund { .. } | Self::Reset | Self::Pause { .. } | Self::Renew => 0,
         }
     }
 
@@ -92,7 +97,7 @@ impl Op {
 impl<'a> Check<'a> {
     #[inline]
     pub(crate) fn new(limit: &'a Limit, key: &'a Key, cost: u64, op: Op) -> Self {
-        Self { limit, key, cost, op, wants_receipt: false }
+        Self { limit, key, cost, op, wants_receipt: false, lease: None }
     }
 
     /// The checks that admit these charges together.
@@ -103,7 +108,7 @@ impl<'a> Check<'a> {
                 limit,
                 key,
                 *cost,
-                Op::admit(*cost, *afterwards).estimated(*is_metered),
+                Op::admit(*cost, *afterwards && !limit.quota.is_in_flight()).estimated(*is_metered),
             ));
         }
         if (2..=crate::limit::MAX_LIMITS).contains(&checks.len()) {
@@ -133,6 +138,12 @@ impl<'a> Check<'a> {
         }
     }
 
+    /// The units that an admission holds until they are released.
+    #[inline]
+    pub(crate) fn holds(&self) -> u64 {
+        if self.quota().is_in_flight() { self.op.take() } else { 0 }
+    }
+
     pub(crate) fn with_op(self, op: Op) -> Self {
         Self { op, ..self }
     }
@@ -143,8 +154,9 @@ impl<'a> Check<'a> {
     }
 
     pub(crate) fn into_owned(self) -> OwnedCheck {
-        let Self { limit, key, cost, op, wants_receipt } = self;
-        OwnedCheck { limit: limit.clone(), key: key.clone(), cost, op, wants_receipt }
+        let Self { limit, key, cost, op, wants_receipt, lease } = self;
+        let lease = lease.copied().map(Box::new);
+        OwnedCheck { limit: limit.clone(), key: key.clone(), cost, op, wants_receipt, lease }
     }
 }
 
@@ -168,11 +180,12 @@ pub(crate) struct OwnedCheck {
     pub(crate) cost: u64,
     pub(crate) op: Op,
     pub(crate) wants_receipt: bool,
+    pub(crate) lease: Option<Box<Lease>>,
 }
 
 impl OwnedCheck {
     pub(crate) fn as_check(&self) -> Check<'_> {
-        let Self { ref limit, ref key, cost, op, wants_receipt } = *self;
-        Check { limit, key, cost, op, wants_receipt }
+        let Self { ref limit, ref key, cost, op, wants_receipt, ref lease } = *self;
+        Check { limit, key, cost, op, wants_receipt, lease: lease.as_deref() }
     }
 }

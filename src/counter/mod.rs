@@ -8,6 +8,7 @@ mod backlog;
 pub(crate) mod bytes;
 mod check;
 mod fixed_window;
+mod in_flight;
 mod sliding_log;
 mod sliding_window;
 mod status;
@@ -18,6 +19,7 @@ mod usage;
 pub(crate) use backlog::remainder;
 pub(crate) use check::{Check, Checks, Op, OwnedCheck, Ticket};
 pub(crate) use fixed_window::FixedWindow;
+pub(crate) use in_flight::{Grant, InFlight, Lease};
 pub(crate) use sliding_log::SlidingLog;
 pub(crate) use sliding_window::SlidingWindow;
 pub(crate) use status::{Origin, Status, Statuses, Verdict, admits};
@@ -106,7 +108,7 @@ impl<U: Chargeable> Counter<U> {
                 self.locked_until = context.at + lockout;
                 Effect::Locked
             }
-            Op::Take { .. } | Op::Peek { .. } => Effect::None,
+            Op::Take { .. } | Op::Peek { .. } | Op::Renew => Effect::None,
             Op::Refund { units, ticket } => self.give_back(units, &ticket, lockout, context),
             Op::Reset => {
                 *self = Self::new(now);

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::InFlight;
 use super::{Chargeable, Check, Context, Counter, FixedWindow, Summary, Ticket, Usage, backlog};
 use crate::clock::{self, Micros, SECOND};
 use crate::limit::Limit;
@@ -104,6 +105,18 @@ impl Status {
         let unmet_need = if fits { 0 } else { self.need };
         let summary = counter.usage.summary(unmet_need, counter.context(&self.quota, now));
         (self.fits, self.counter, self.now) = (fits, counter.with_usage(summary), now);
+    }
+
+    /// Records the verdict under a quota in flight. Any lockout is in the answer already.
+    #[inline]
+    pub(crate) fn answer_in_flight(&mut self, fits: bool, usage: InFlight) {
+        (self.fits, self.counter.usage) = (fits, Summary::InFlight(usage));
+    }
+
+    /// Nothing is in use unless the quota is one in flight, and was counted.
+    #[inline]
+    pub(crate) fn in_flight(&self) -> InFlight {
+        if let Summary::InFlight(usage) = self.counter.usage { usage } else { InFlight::default() }
     }
 
     /// An answer that no counter gave. If it does not fit, it is [`Verdict::Unavailable`].

@@ -1,7 +1,7 @@
 //! Any algorithm's usage, in a small and fixed size.
 
 use super::sliding_log::LogSummary;
-use super::{Context, FixedWindow, SlidingWindow, TokenBucket, Usage};
+use super::{Context, FixedWindow, InFlight, SlidingWindow, TokenBucket, Usage};
 use crate::clock::Micros;
 
 /// The usage that a [`Status`](super::Status) carries. Only a log's is less than the whole.
@@ -11,6 +11,7 @@ pub(crate) enum Summary {
     FixedWindow(FixedWindow),
     SlidingWindow(SlidingWindow),
     SlidingLog(LogSummary),
+    InFlight(InFlight),
 }
 
 #[cfg(feature = "redis")]
@@ -34,7 +35,7 @@ impl super::Counter<Summary> {
             Summary::TokenBucket(usage) => applied!(TokenBucket(usage)),
             Summary::FixedWindow(usage) => applied!(FixedWindow(usage)),
             Summary::SlidingWindow(usage) => applied!(SlidingWindow(usage)),
-            Summary::SlidingLog(_) => *self,
+            Summary::SlidingLog(_) | Summary::InFlight(_) => *self,
         };
         super::Status::new(check, fits, *self, now)
     }
@@ -47,6 +48,7 @@ macro_rules! forward {
             Summary::FixedWindow(usage) => usage.$method($($argument),*),
             Summary::SlidingWindow(usage) => usage.$method($($argument),*),
             Summary::SlidingLog(usage) => usage.$method($($argument),*),
+            Summary::InFlight(usage) => usage.$method($($argument),*),
         }
     };
 }

@@ -7,6 +7,7 @@ use http::{Response, StatusCode, request::Parts};
 
 use super::counting::Counting;
 use crate::decision::Decision;
+use crate::limiter::Hold;
 use crate::response::{QuotaHeaders, Renderer, Reported};
 
 /// It waits in the response's future, which axum copies into a box, so all that is rare is boxed.
@@ -24,10 +25,16 @@ pub(super) struct Extras {
     /// For the hook that writes headers.
     pub(super) decision: Option<Decision>,
     pub(super) counting: Option<Box<Counting>>,
+    pub(super) hold: Option<Hold>,
 }
 
-/// A response, the body to send in place of its own, and the rules that count by its status.
-type Finished<B> = (Response<B>, Option<Bytes>, Option<Box<Counting>>);
+/// A response whose head is final.
+pub(super) struct Finished<B> {
+    pub(super) response: Response<B>,
+    /// To send in place of its own.
+    pub(super) new_body: Option<Bytes>,
+    pub(super) hold: Option<Hold>,
+}
 
 impl AfterResponse {
     #[inline]
@@ -52,10 +59,13 @@ impl AfterResponse {
         self.headers.add_to(response.headers_mut(), is_refusal);
     }
 
-    /// Renders what the handler reports, and adds the headers.
+    /// Renders what the handler reports, and adds the headers. Also returns the rules that count by status.
     #[inline(never)]
-    pub(super) fn finish<B>(&mut self, response: Response<B>) -> Finished<B> {
-        let Extras { renderer, request, decision, counting } =
+    pub(super) fn finish<B>(
+        &mut self,
+        response: Response<B>,
+    ) -> (Finished<B>, Option<Box<Counting>>) {
+        let Extras { renderer, request, decision, counting, hold } =
             self.extras.take().map(|extras| *extras).unwrap_or_default();
         let plain = Renderer::without_hooks(self.headers.style);
         let renderer = renderer.as_deref().unwrap_or(&plain);
@@ -69,7 +79,7 @@ impl AfterResponse {
         let new_body = refusal.and_then(|it| renderer.restyle(&it, request.as_ref(), &mut head));
         decisions.iter().for_each(|decision| renderer.add_headers(decision, &mut head.headers));
         self.headers.add_to(&mut head.headers, is_refusal);
-        (Response::from_parts(head, body), new_body, counting)
+        (Finished { response: Response::from_parts(head, body), new_body, hold }, counting)
     }
 }
 

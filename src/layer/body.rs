@@ -9,6 +9,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
 use super::counting::Counting;
+use crate::limiter::Hold;
 use crate::response::ResponseStatus;
 
 pin_project! {
@@ -28,10 +29,12 @@ pin_project! {
     }
 }
 
-/// Waits for a gRPC status in the trailers, and holds them back until it is counted.
+/// What waits for the body's end.
 struct Watch {
-    counting: Box<Counting>,
+    /// For a gRPC status in the trailers, which are held back until it is counted.
+    counting: Option<Box<Counting>>,
     trailers: Option<Frame<Bytes>>,
+    hold: Option<Hold>,
 }
 
 impl<B> ResponseBody<B> {
@@ -40,9 +43,12 @@ impl<B> ResponseBody<B> {
         Self { kind: Kind::Inner { body, watch: None } }
     }
 
-    pub(super) fn watching(body: B, counting: Box<Counting>) -> Self {
+    pub(super) fn watching(body: B, counting: Option<Box<Counting>>, hold: Option<Hold>) -> Self {
         Self {
-            kind: Kind::Inner { body, watch: Some(Box::new(Watch { counting, trailers: None })) },
+            kind: Kind::Inner {
+                body,
+                watch: Some(Box::new(Watch { counting, trailers: None, hold })),
+            },
         }
     }
 
@@ -66,7 +72,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        let (body, watch) = match self.project().kind.project() {
+        let (mut body, watch) = match self.project().kind.project() {
             Projected::Refusal { unsent } if unsent.is_empty() => return Poll::Ready(None),
             Projected::Refusal { unsent } => {
                 return Poll::Ready(Some(Ok(Frame::data(mem::take(unsent)))));
@@ -75,15 +81,22 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
             Projected::Inner { body, watch: Some(watch) } => (body, watch),
         };
         if watch.trailers.is_none() {
-            let frame = ready!(body.poll_frame(cx));
+            let frame = ready!(body.as_mut().poll_frame(cx));
+            // Before the last frame goes out, so that the client's next request finds the slot free.
+            if body.is_end_stream() || !matches!(&frame, Some(Ok(frame)) if frame.is_data()) {
+                watch.hold = None;
+            }
+            let Some(counting) = &mut watch.counting else { return Poll::Ready(frame) };
             let trailers = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.trailers_ref());
             let Some(status) = trailers.and_then(ResponseStatus::of_trailers) else {
                 return Poll::Ready(frame);
             };
-            watch.counting.settle(status);
+            counting.settle(status);
             watch.trailers = frame.and_then(Result::ok);
         }
-        ready!(watch.counting.poll_settled(cx));
+        if let Some(counting) = &mut watch.counting {
+            ready!(counting.poll_settled(cx));
+        }
         Poll::Ready(watch.trailers.take().map(Ok))
     }
 

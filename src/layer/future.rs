@@ -10,9 +10,10 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::ResponseBody;
-use super::after::AfterResponse;
+use super::after::{AfterResponse, Finished};
 use super::counting::Counting;
 use super::deferred::Deferred;
+use crate::limiter::Hold;
 use crate::response::ResponseStatus;
 
 pin_project! {
@@ -32,7 +33,7 @@ pin_project! {
     enum State<S, B, F, R> {
         Deferred { request: Box<Deferred<S, B>> },
         Calling { #[pin] response: F, after: AfterResponse },
-        Settling { counting: Box<Counting>, response: Option<Box<R>>, new_body: Option<Bytes> },
+        Settling { counting: Box<Counting>, response: Option<Box<R>>, new_body: Option<Bytes>, hold: Option<Hold> },
         Refused { response: Box<Response<Bytes>> },
     }
 }
@@ -69,8 +70,8 @@ where
             after.add_headers(&mut response);
             return Poll::Ready(Ok(response.map(ResponseBody::passing)));
         }
-        let (response, new_body, counting) = after.finish(response);
-        self.count(response, new_body, counting, cx)
+        let (finished, counting) = after.finish(response);
+        self.count(finished, counting, cx)
     }
 }
 
@@ -81,20 +82,21 @@ where
     #[inline(never)]
     fn count(
         mut self: Pin<&mut Self>,
-        response: Response<ResBody>,
-        new_body: Option<Bytes>,
+        Finished { response, new_body, hold }: Finished<ResBody>,
         counting: Option<Box<Counting>>,
         cx: &mut Context<'_>,
     ) -> Poll<<Self as Future>::Output> {
         let Some(mut counting) = counting else {
-            return Poll::Ready(Ok(with_body(response, new_body)));
+            return Poll::Ready(Ok(with_body(response, new_body, hold)));
         };
         let Some(status) = ResponseStatus::of(&response) else {
-            return Poll::Ready(Ok(response.map(|body| ResponseBody::watching(body, counting))));
+            return Poll::Ready(Ok(
+                response.map(|body| ResponseBody::watching(body, Some(counting), hold))
+            ));
         };
         counting.settle(status);
         let response = Some(Box::new(response));
-        self.as_mut().project().state.set(State::Settling { counting, response, new_body });
+        self.as_mut().project().state.set(State::Settling { counting, response, new_body, hold });
         self.poll_other_states(cx)
     }
 
@@ -110,10 +112,10 @@ where
                 Err(refusal) => return Poll::Ready(Ok(refusal.map(ResponseBody::refusal))),
             },
             Projected::Calling { .. } => {}
-            Projected::Settling { counting, response, new_body } => {
+            Projected::Settling { counting, response, new_body, hold } => {
                 ready!(counting.poll_settled(cx));
                 let response = response.take().expect("polled after completion");
-                return Poll::Ready(Ok(with_body(*response, new_body.take())));
+                return Poll::Ready(Ok(with_body(*response, new_body.take(), hold.take())));
             }
             Projected::Refused { response } => {
                 return Poll::Ready(Ok(mem::take(&mut **response).map(ResponseBody::refusal)));
@@ -123,8 +125,16 @@ where
     }
 }
 
-fn with_body<B>(response: Response<B>, new_body: Option<Bytes>) -> Response<ResponseBody<B>> {
-    response.map(|body| new_body.map_or(ResponseBody::passing(body), ResponseBody::refusal))
+fn with_body<B>(
+    response: Response<B>,
+    new_body: Option<Bytes>,
+    hold: Option<Hold>,
+) -> Response<ResponseBody<B>> {
+    response.map(|body| match (new_body, hold) {
+        (Some(new_body), _) => ResponseBody::refusal(new_body),
+        (None, None) => ResponseBody::passing(body),
+        (None, hold) => ResponseBody::watching(body, None, hold),
+    })
 }
 
 impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {

@@ -104,7 +104,10 @@ impl RateLimitLayer {
         let units = [(SECOND, "s"), (MILLISECOND, "ms")];
         let divides = |&(unit, _): &(u64, &str)| quota.period.is_multiple_of(unit);
         let (unit, symbol) = units.into_iter().find(divides).unwrap_or((1, "us"));
-        let name = format!("{subject}-{}-per-{}{symbol}", quota.limit, quota.period / unit);
+        let name = match quota.is_in_flight() {
+            true => format!("{subject}-{}-in-flight", quota.limit),
+            false => format!("{subject}-{}-per-{}{symbol}", quota.limit, quota.period / unit),
+        };
         Self::builder(Limiter::new(MemoryBackend::new())).rule(Rule::new(name, quota, key)).build()
     }
 

@@ -114,12 +114,15 @@ impl Rules {
     #[inline(always)]
     pub(super) fn check<'a>(&'a self, found: &'a Match) -> Check<'a> {
         let CheckedRule { limit, options, .. } = self.rule_of(found);
+        let limit = found.own_limit.as_ref().unwrap_or(limit);
         Check {
-            limit: found.own_limit.as_ref().unwrap_or(limit),
+            limit,
             key: &found.key,
             cost: found.cost,
-            op: Op::admit(found.cost, options.count.afterwards).estimated(options.is_metered),
+            op: Op::admit(found.cost, options.count.afterwards && !limit.quota.is_in_flight())
+                .estimated(options.is_metered),
             wants_receipt: options.has_receipt || options.count.needs_status(),
+            lease: None,
         }
     }
 

@@ -13,7 +13,7 @@ use super::rules::{Match, Matches, Rules};
 use crate::clock::Micros;
 use crate::counter::{self, Check, Status, Statuses};
 use crate::decision::{Decision, Denial};
-use crate::limiter::{Admission, Pending};
+use crate::limiter::{Admission, Hold, Pending};
 use crate::response::{self, Cause, Refusal};
 
 /// Why a request cannot go to the inner service at once.
@@ -160,6 +160,9 @@ impl Answered<'_> {
                 config.limiter.conclude(checks, statuses, waited),
             ))));
         }
+        if checks.iter().any(|check| check.quota().is_in_flight()) {
+            self.hold(config, request, after);
+        }
         config.limiter.observe(checks, statuses, waited);
         let names = checks.iter().map(|check| &check.limit.name);
         after.headers.describe(names.zip(statuses));
@@ -174,12 +177,22 @@ impl Answered<'_> {
         Ok(())
     }
 
+    /// Keeps the units in flight for the response, and lets the handler keep them longer.
+    #[inline(never)]
+    fn hold(self, config: &Config, request: &mut Parts, after: &mut AfterResponse) {
+        if let Some(hold) = Hold::new(&config.limiter, self.checks, self.statuses) {
+            after.extras().hold = Some(hold.clone());
+            let outer = request.extensions.remove::<Hold>();
+            request.extensions.insert(hold.and(outer));
+        }
+    }
+
     /// Hands the receipts to the handler, and to the rules that count by status.
     #[inline(never)]
     fn issue_receipts(self, config: &Config, request: &mut Parts) -> Option<Box<Counting>> {
         let outer = request.extensions.get::<Admission>().cloned();
         let admission =
-            Admission::new(&config.limiter, self.checks, self.statuses, self.waited, outer);
+            Admission::new(&config.limiter, self.checks, self.statuses, self.waited, outer, None);
         let options = || self.matches.iter().map(|found| &self.rules.rule_of(found).options);
         if options().any(|options| options.has_receipt) {
             request.extensions.insert(admission.clone());

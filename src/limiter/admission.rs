@@ -2,14 +2,15 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::{Limiter, Meter, Receipt};
+use super::{Hold, Limiter, Meter, Receipt};
 use crate::clock::Micros;
 use crate::counter::{Check, Status};
 use crate::decision::{Decision, Outcome};
 
 /// An admitted [`Decision`], and the [`Receipt`]s to settle it with. Clones share the receipts.
 ///
-/// [`Limiter::reserve`] returns one. A layer puts one in the request's extensions when a rule
+/// [`Limiter::reserve`] returns one, which also keeps the units [in flight](crate::Quota::in_flight)
+/// until its last clone is dropped. A layer puts one in the request's extensions when a rule
 /// [with a receipt](crate::Rule::with_receipt) applied.
 #[derive(Clone, Debug)]
 pub struct Admission(Arc<Shared>);
@@ -21,6 +22,7 @@ struct Shared {
     receipts: Mutex<Vec<Option<Receipt>>>,
     /// That of a layer further out, which this one replaced in the request's extensions.
     outer: Option<Admission>,
+    _hold: Option<Hold>,
 }
 
 impl Admission {
@@ -31,6 +33,7 @@ impl Admission {
         statuses: &[Status],
         waited: Micros,
         outer: Option<Self>,
+        hold: Option<Hold>,
     ) -> Self {
         let issue = |(check, status)| Receipt::new(limiter, check, status);
         let receipts = Mutex::new(checks.iter().zip(statuses).map(issue).collect());
@@ -38,6 +41,7 @@ impl Admission {
             decision: limiter.decision(checks, statuses, waited),
             receipts,
             outer,
+            _hold: hold,
         }))
     }
 
@@ -50,7 +54,7 @@ impl Admission {
     /// takes the next. The receipts of layers further out are found too.
     ///
     /// `None` if it was taken already, or if the limit charged nothing: it did not apply, its cost
-    /// was 0, or it is a shadow that would have denied.
+    /// was 0, its quota is in flight, or it is a shadow that would have denied.
     pub fn take_receipt(&self, name: &str) -> Option<Receipt> {
         self.take_named(name, |outcome| outcome.cost() > 0)
     }

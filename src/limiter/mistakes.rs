@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 
 use super::Limiter;
+use crate::counter::{Check, Op};
 use crate::identity::Fingerprint;
 use crate::limit::{Charge, Limit};
 use crate::quota::Quota;
@@ -17,6 +18,7 @@ pub(super) struct Mistakes {
     /// By each limit's fingerprint, which is the same exactly when two rules share counters.
     claimed: Mutex<HashMap<Fingerprint, Claimed>>,
     never_charged: Once,
+    never_held: Once,
 }
 
 #[derive(Debug)]
@@ -28,11 +30,33 @@ struct Claimed {
 
 impl Default for Mistakes {
     fn default() -> Self {
-        Self { claimed: Mutex::default(), never_charged: Once::new() }
+        Self { claimed: Mutex::default(), never_charged: Once::new(), never_held: Once::new() }
     }
 }
 
 impl Mistakes {
+    /// For a call that returns no hold. Admitting it would limit nothing, so its checks in flight are made
+    /// ones that never fit.
+    #[inline(always)]
+    pub(super) fn refuse_unheld(&self, checks: &mut [Check<'_>]) {
+        for check in checks.iter_mut().filter(|check| check.holds() > 0) {
+            check.op = Op::Peek { need: u64::MAX };
+            self.report_unheld(check.limit);
+        }
+    }
+
+    #[cold]
+    fn report_unheld(&self, limit: &Limit) {
+        self.never_held.call_once(|| {
+            tracing::error!(
+                target: "tower_quota",
+                limit = limit.name(),
+                "a check or a charge cannot hold units in flight, so it is denied; call `hold`, \
+                 `reserve` or `acquire`, and keep what it returns"
+            );
+        });
+    }
+
     #[inline]
     pub(super) fn warn_if_never_charged(&self, charges: &[Charge]) {
         if let Some(charge) = charges.iter().find(|it| it.afterwards || it.is_metered) {

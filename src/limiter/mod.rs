@@ -4,6 +4,7 @@ mod admission;
 mod builder;
 mod fallback;
 mod health;
+mod hold;
 mod meter;
 #[cfg(feature = "metrics")]
 mod meters;
@@ -20,6 +21,7 @@ pub use admission::Admission;
 pub use builder::LimiterBuilder;
 use futures_util::{StreamExt, stream};
 pub use health::Health;
+pub use hold::Hold;
 pub use meter::Meter;
 pub(crate) use mistakes::Claim;
 use mistakes::Mistakes;
@@ -81,11 +83,15 @@ impl Limiter {
 
     /// Charges one unit to `key`, if it fits.
     ///
+    /// A check returns nothing that could hold a slot, so under a quota [in flight](crate::Quota::in_flight)
+    /// it is always denied, and logs why. Call [`hold`](Self::hold) instead.
+    ///
     /// If it is cancelled, the charge is withdrawn unless it has been sent to the backend, and stands
     /// if it has.
     pub async fn check(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
         let key = key.into();
-        let checks = [Check::new(limit, &key, 1, Op::admit(1, false))];
+        let mut checks = [Check::new(limit, &key, 1, Op::admit(1, false))];
+        self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
         self.observe(&checks, &statuses, 0);
         Decision::of_one(limit.name.clone(), key, &statuses[0])
@@ -98,7 +104,8 @@ impl Limiter {
     pub async fn check_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
         let charges = collect(charges);
         self.0.mistakes.warn_if_never_charged(&charges);
-        let checks = Check::of_charges(&charges);
+        let mut checks = Check::of_charges(&charges);
+        self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
         self.conclude(&checks, &statuses, 0)
     }
@@ -123,7 +130,8 @@ impl Limiter {
     pub fn check_sync(&self, limit: &Limit, key: impl Into<Key>) -> Result<Decision, Error> {
         let memory = self.memory_backend().ok_or_else(needs_memory)?;
         let key = key.into();
-        let check = Check::new(limit, &key, 1, Op::admit(1, false));
+        let mut check = Check::new(limit, &key, 1, Op::admit(1, false));
+        self.0.mistakes.refuse_unheld(slice::from_mut(&mut check));
         let mut status = Status::unanswered(&check);
         memory.answer_one(&check, &mut status);
         self.observe(slice::from_ref(&check), slice::from_ref(&status), 0);
@@ -141,7 +149,8 @@ impl Limiter {
     ) -> Result<Decision, Error> {
         let charges = collect(charges);
         self.0.mistakes.warn_if_never_charged(&charges);
-        let (checks, mut statuses) = (Check::of_charges(&charges), Statuses::new());
+        let (mut checks, mut statuses) = (Check::of_charges(&charges), Statuses::new());
+        self.0.mistakes.refuse_unheld(&mut checks);
         // A call of no charges, or of too many, needs no backend.
         if (1..=MAX_LIMITS).contains(&checks.len()) {
             self.memory_backend().ok_or_else(needs_memory)?;
@@ -150,7 +159,8 @@ impl Limiter {
         Ok(self.conclude(&checks, &statuses, 0))
     }
 
-    /// [`check_all`](Self::check_all), with a [`Receipt`] for each charge to settle it later.
+    /// [`check_all`](Self::check_all), with a [`Receipt`] for each charge to settle it later. Units
+    /// [in flight](crate::Quota::in_flight) have none, and are held until the [`Admission`] is dropped.
     ///
     /// If it is cancelled, whatever it turns out to have charged is given back.
     ///
@@ -227,11 +237,14 @@ impl Limiter {
     /// Once it has been polled, the charge lands even if it is cancelled.
     pub async fn charge(&self, limit: &Limit, key: impl Into<Key>, cost: u64) -> Outcome {
         let key = key.into();
-        let statuses = self.ask(&[Check::new(limit, &key, cost, Op::charge(cost))]).await;
+        let mut checks = [Check::new(limit, &key, cost, Op::charge(cost))];
+        self.0.mistakes.refuse_unheld(&mut checks);
+        let statuses = self.ask(&checks).await;
         Outcome { name: limit.name.clone(), key: key.into_framed(), status: statuses[0] }
     }
 
-    /// Forgets a key's use of a limit, and its lockout. Earlier receipts then refund nothing.
+    /// Forgets a key's use of a limit, and its lockout. Earlier receipts then refund nothing, and
+    /// earlier holds count no more.
     ///
     /// If it is cancelled, the backend's counter may or may not be reset.
     ///
@@ -245,7 +258,7 @@ impl Limiter {
     /// Waits until the backend has dealt with the settlements made so far, by this limiter or another
     /// on the same backend. Call it before the process exits, or those still queued are lost.
     ///
-    /// That covers dropped [`Settlement`]s and [`Receipt`]s, and what cancelled calls have left to do.
+    /// That covers dropped [`Settlement`]s, [`Receipt`]s and [`Hold`]s, and what cancelled calls have left to do.
     /// If the backend is silent it gives up within about five seconds. Cancelling it stops only the
     /// waiting.
     ///

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::{Admission, Limiter};
+use super::{Admission, Hold, Limiter};
 use crate::backend::MemoryCounters;
 use crate::clock::Micros;
 use crate::counter::{self, Check, Status, Statuses};
@@ -76,7 +76,8 @@ impl Limiter {
         if !counter::admits(statuses) {
             return Err(Denial::new(self.conclude(checks, statuses, waited)));
         }
-        let admission = Admission::new(self, checks, statuses, waited, None);
+        let hold = Hold::new(self, checks, statuses);
+        let admission = Admission::new(self, checks, statuses, waited, None, hold);
         self.0.observer.decided_as(admission.decision(), checks, statuses);
         Ok(admission)
     }

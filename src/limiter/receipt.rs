@@ -39,9 +39,9 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    /// `None` if the check wants none, or did not fit.
+    /// `None` if the check wants none, did not fit, or holds its units in flight.
     pub(super) fn new(limiter: &Limiter, check: &Check<'_>, status: &Status) -> Option<Self> {
-        (check.wants_receipt && status.fits).then(|| {
+        (check.wants_receipt && status.fits && !check.quota().is_in_flight()).then(|| {
             let mut check = check.into_owned();
             // The fallback counts under this replica's share.
             check.limit.quota = status.quota;

@@ -8,9 +8,9 @@ use super::fallback::Fallback;
 use super::observer::Observer;
 use crate::backend::MemoryCounters;
 use crate::backend::remote::answer::{is_refused, refund};
-use crate::backend::remote::{Answers, RemoteCounters};
+use crate::backend::remote::{Answers, RemoteCounters, Taking};
 use crate::clock::{self, Micros};
-use crate::counter::{self, Check, Status, Statuses};
+use crate::counter::{self, Check, Origin, Status, Statuses};
 use crate::error::Error;
 use crate::limit::OnFailure;
 
@@ -43,14 +43,50 @@ impl Remote {
         memory: &MemoryCounters,
         observer: &Observer,
     ) -> Statuses {
+        if checks.iter().any(|check| check.quota().is_in_flight()) {
+            return Box::pin(self.decide_in_flight(checks, memory, observer)).await;
+        }
         let answers = observer.time_backend(self.counters.decide(checks)).await;
+        self.complete(checks, &answers, memory).await
+    }
+
+    /// Whoever admits units in flight, both the lease and the fallback count them, so that neither an
+    /// outage nor its end forgets a request that is running.
+    async fn decide_in_flight(
+        &self,
+        checks: &[Check<'_>],
+        memory: &MemoryCounters,
+        observer: &Observer,
+    ) -> Statuses {
+        let taking = Taking::new(&self.counters, checks);
+        let answers = observer.time_backend(self.counters.decide(&taking.checks())).await;
+        let mut statuses = self.complete(checks, &answers, memory).await;
+        taking.decided(&answers, &mut statuses);
+        if counter::admits(&statuses) {
+            for (check, status) in checks.iter().zip(&mut statuses) {
+                if check.holds() > 0 && status.fits && status.origin != Origin::Fallback {
+                    let mut usage = status.in_flight();
+                    usage.grant.generation = memory.hold(check.counter(), check.holds());
+                    status.answer_in_flight(true, usage);
+                }
+            }
+        }
+        statuses
+    }
+
+    async fn complete(
+        &self,
+        checks: &[Check<'_>],
+        answers: &Answers,
+        memory: &MemoryCounters,
+    ) -> Statuses {
         if answers.iter().all(Result::is_ok) {
-            return answers.into_iter().flatten().collect();
+            return answers.iter().flatten().copied().collect();
         }
         let fallback = Fallback { default: self.on_failure, memory, remote: &self.counters };
-        let mut statuses = fallback.complete(checks, &answers);
-        if !counter::admits(&statuses) && !is_refused(&answers) {
-            Box::pin(self.give_back(checks, &answers, &mut statuses)).await;
+        let mut statuses = fallback.complete(checks, answers);
+        if !counter::admits(&statuses) && !is_refused(answers) {
+            Box::pin(self.give_back(checks, answers, &mut statuses)).await;
         }
         statuses
     }

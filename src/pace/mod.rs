@@ -16,7 +16,7 @@ use crate::decision::Denial;
 use crate::identity::Key;
 use crate::key::{self, Extractor};
 use crate::limit::Limit;
-use crate::limiter::{self, Limiter};
+use crate::limiter::{self, Hold, Limiter};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -27,6 +27,9 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// A response [pauses](Limiter::pause) the key if it is a 429 or a 503 with `Retry-After`, has gRPC
 /// pushback, or has quota headers with nothing left. An upstream can never raise the quota.
+///
+/// Under a quota [in flight](crate::Quota::in_flight), the call's [`Hold`] is in the response's
+/// extensions. Keep it, or the response, for as long as the body should count.
 ///
 /// ```
 /// use std::time::Duration;
@@ -88,15 +91,16 @@ impl PaceLayer {
         self
     }
 
-    async fn wait_for_turn(&self, key: &Key) -> Result<(), Denial> {
+    async fn wait_for_turn(&self, key: &Key) -> Result<Option<Hold>, Denial> {
         let check = Check::new(&self.limit, key, 1, Op::admit(1, false));
         let (checks, max_waits) = (slice::from_ref(&check), [limiter::longest(self.max_wait)]);
         let (statuses, waited) = self.limiter.ask_waiting(checks, &max_waits).await;
         if !counter::admits(&statuses) {
             return Err(Denial::new(self.limiter.conclude(checks, &statuses, waited)));
         }
+        let hold = Hold::new(&self.limiter, checks, &statuses);
         self.limiter.observe(checks, &statuses, waited);
-        Ok(())
+        Ok(hold)
     }
 }
 
@@ -156,9 +160,10 @@ where
         Box::pin(async move {
             let (head, body) = request.into_parts();
             let key = settings.key.extract(&head)?.unwrap_or_else(Key::missing);
-            settings.wait_for_turn(&key).await?;
+            let hold = settings.wait_for_turn(&key).await?;
             poll_fn(|cx| inner.poll_ready(cx)).await.map_err(Into::into)?;
-            let response = inner.call(Request::from_parts(head, body)).await.map_err(Into::into)?;
+            let mut response =
+                inner.call(Request::from_parts(head, body)).await.map_err(Into::into)?;
 
             let PaceLayer { limiter, limit, max_pause, .. } = &*settings;
             if let Some(pause) =
@@ -166,6 +171,11 @@ where
             {
                 // Awaited, so that a retry meets it. A failure is an outage, which is logged already.
                 drop(limiter.pause(limit, key, pause.min(*max_pause)).await);
+            }
+            if let Some(hold) = hold {
+                // An inner layer's hold stays too.
+                let inner_hold = response.extensions_mut().remove::<Hold>();
+                response.extensions_mut().insert(hold.and(inner_hold));
             }
             Ok(response)
         })

@@ -7,7 +7,7 @@ use crate::error::{Error, quoted};
 /// How a [`Quota`](super::Quota) is counted.
 ///
 /// The text forms, for `FromStr`, `Display` and serde, are `token-bucket`, `fixed-window`,
-/// `aligned-window`, `sliding-window` and `sliding-log`.
+/// `aligned-window`, `sliding-window`, `sliding-log` and `in-flight`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
@@ -26,10 +26,13 @@ pub enum Algorithm {
     SlidingWindow,
     /// At most `limit` units in any one period, exactly. It stores up to `limit` entries for a key.
     SlidingLog,
+    /// At most `limit` units held at once, as by [`Quota::in_flight`](super::Quota::in_flight).
+    InFlight,
 }
 
 impl Algorithm {
-    pub(crate) const ALL: [Self; 5] = [
+    /// Those that count a rate.
+    pub(crate) const RATES: [Self; 5] = [
         Self::TokenBucket,
         Self::FixedWindow,
         Self::AlignedWindow,
@@ -45,6 +48,7 @@ impl Algorithm {
             Self::AlignedWindow => "aligned-window",
             Self::SlidingWindow => "sliding-window",
             Self::SlidingLog => "sliding-log",
+            Self::InFlight => "in-flight",
         }
     }
 }
@@ -63,8 +67,8 @@ impl FromStr for Algorithm {
             |name: &str| name.replace(|c: char| c.is_whitespace() || "-_,;".contains(c), "");
         let wanted = joined(text);
         let is_wanted = |algorithm: &Self| joined(algorithm.name()).eq_ignore_ascii_case(&wanted);
-        Self::ALL.into_iter().find(is_wanted).ok_or_else(|| {
-            let names = Self::ALL.map(Self::name).join(", ");
+        Self::RATES.into_iter().chain([Self::InFlight]).find(is_wanted).ok_or_else(|| {
+            let names = Self::RATES.map(Self::name).join(", ");
             Error::invalid(format!("{} is not an algorithm: use one of {names}", quoted(text)))
         })
     }

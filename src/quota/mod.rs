@@ -26,8 +26,8 @@ const MAX_REFILL_TIME: Micros = 36_525 * DAY;
 /// # Text form
 ///
 /// `FromStr`, `Display` and, with the `serde` feature, `Serialize` and `Deserialize` use
-/// `LIMIT/PERIOD [burst N] [ALGORITHM]`, in any letter case and spacing, up to 256 bytes. Every
-/// quota survives the round trip.
+/// `LIMIT/PERIOD [burst N] [ALGORITHM]` or `LIMIT in flight`, in any letter case and spacing, up to
+/// 256 bytes. Every quota survives the round trip.
 ///
 /// ```
 /// use tower_quota::{Algorithm, Quota};
@@ -69,6 +69,21 @@ impl Quota {
     /// `limit` units in 24 hours.
     pub const fn per_day(limit: u64) -> Self {
         Self::per(limit, DAY)
+    }
+
+    /// At most `limit` units held at once, such as a customer's open streams.
+    ///
+    /// A [`Hold`](crate::Hold) keeps the units until it is dropped. Nobody knows when that will be,
+    /// so a denial's wait, like this quota's [`period`](Self::period), is a nominal second.
+    ///
+    /// ```
+    /// use tower_quota::Quota;
+    ///
+    /// assert_eq!("4 in flight".parse::<Quota>()?, Quota::in_flight(4));
+    /// # Ok::<(), tower_quota::Error>(())
+    /// ```
+    pub const fn in_flight(limit: u64) -> Self {
+        Self::per_second(limit).with_algorithm(Algorithm::InFlight)
     }
 
     /// `limit` units in each `period`, which is rounded up to whole microseconds.
@@ -113,20 +128,28 @@ impl Quota {
     ///
     /// The burst is all that can be used at once, and not an extra: 1 is an even pace, and 0 refuses
     /// every request. Only a bucket has a burst, so this also selects [`Algorithm::TokenBucket`].
+    /// A quota [in flight](Self::in_flight) has no rate, and stays as it is.
     #[must_use]
     pub const fn with_burst(mut self, burst: u64) -> Self {
+        if self.is_in_flight() {
+            return self;
+        }
         self.algorithm = Algorithm::TokenBucket;
         let most = self.longest_refill(MAX_LIMIT);
         self.capacity = if burst < most { burst } else { most };
         self
     }
 
-    /// The same limit and period, counted by `algorithm`. Any but the bucket drops the burst.
+    /// The same limit and period, counted by `algorithm`. Any but the bucket drops the burst, and
+    /// [`Algorithm::InFlight`] the period too.
     #[must_use]
     pub const fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
         self.algorithm = algorithm;
         if !matches!(algorithm, Algorithm::TokenBucket) {
             self.capacity = self.limit;
+        }
+        if self.is_in_flight() {
+            self.period = SECOND;
         }
         self
     }
@@ -149,6 +172,11 @@ impl Quota {
     /// The algorithm.
     pub const fn algorithm(&self) -> Algorithm {
         self.algorithm
+    }
+
+    #[inline]
+    pub(crate) const fn is_in_flight(&self) -> bool {
+        matches!(self.algorithm, Algorithm::InFlight)
     }
 
     /// The most that a counter under this quota holds, debt included.

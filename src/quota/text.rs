@@ -1,4 +1,4 @@
-//! The text form of a quota: `LIMIT/PERIOD [burst N] [ALGORITHM]`.
+//! The text form of a quota: `LIMIT/PERIOD [burst N] [ALGORITHM]`, or `LIMIT in flight`.
 
 use std::{fmt, str::FromStr, time::Duration};
 
@@ -18,6 +18,9 @@ const REFUSES_ALL: &str = "0 (refuses all)";
 
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_in_flight() {
+            return write!(f, "{} in flight", self.limit);
+        }
         let units = [
             (DAY, "d", "day"),
             (HOUR, "h", "hour"),
@@ -59,15 +62,16 @@ fn parse(text: &str) -> Result<Quota, String> {
         return Err(format!("it is over {MAX_TEXT_BYTES} bytes; write one {EXAMPLES}"));
     }
     let text = text.to_lowercase();
+    if let Some(quota) = in_flight(&text) {
+        return quota;
+    }
     let Some((limit, rest)) = split_rate(&text) else {
         return Err(format!("write a limit and a period, {EXAMPLES}"));
     };
     if split_rate(limit).or(split_rate(rest)).is_some() {
         return Err("a quota has one limit and one period; use one rule for each".into());
     }
-    let limit = limit.trim_matches(is_separator);
-    let nouns = ["requests", "request", "reqs", "req", "r"];
-    let limit = nouns.iter().find_map(|noun| limit.strip_suffix(noun)).unwrap_or(limit).trim();
+    let limit = without_noun(limit);
     let Number { numerator: limit, denominator: periods } =
         Number::parse(limit, |plain| format!("{plain}/{}", rest.trim()))?;
 
@@ -76,6 +80,36 @@ fn parse(text: &str) -> Result<Quota, String> {
     let period = period(period_text.trim_matches(is_separator), limit)?.saturating_mul(periods);
     let quota = Quota::new(limit, period).map_err(|error| format!("{error}; try {limit}/1m"))?;
     with_options(quota, options)
+}
+
+/// `None` if the text does not speak of requests in flight.
+fn in_flight(text: &str) -> Option<Result<Quota, String>> {
+    let before_flight = |(before, after): (&'_ str, _)| {
+        let before = before.trim_end_matches(|c: char| c.is_whitespace() || "-_".contains(c));
+        Some((before.strip_suffix("in")?.to_owned(), after))
+    };
+    let concurrent = || text.split_once("concurrent").map(|(it, after)| (it.to_owned(), after));
+    let (limit, after) = text.split_once("flight").and_then(before_flight).or_else(concurrent)?;
+    let limit = without_noun(limit.trim_end_matches(['-', '_']));
+    if limit.is_empty() || split_rate(limit).is_some() || !without_noun(after).is_empty() {
+        return Some(Err(
+            "a quota in flight is only a number, as in \"4 in flight\"; give a rate \
+                         a rule of its own"
+                .into(),
+        ));
+    }
+    Some(Number::parse(limit, |plain| format!("{plain} in flight")).and_then(
+        |number| match number {
+            Number { numerator, denominator: 1 } => Ok(Quota::in_flight(numerator)),
+            _ => Err(format!("{} is not a whole number of requests", quoted(limit))),
+        },
+    ))
+}
+
+fn without_noun(limit: &str) -> &str {
+    let limit = limit.trim_matches(is_separator);
+    let nouns = ["requests", "request", "reqs", "req", "r"];
+    nouns.iter().find_map(|noun| limit.strip_suffix(noun)).unwrap_or(limit).trim()
 }
 
 /// The text before and after the word that divides a limit by a period. Of `rps`, that is `rp`.

@@ -26,6 +26,8 @@ const DRAFT_6_NAMES: [HeaderName; 3] = [
 pub(crate) struct QuotaHeaders {
     pub(crate) style: HeaderStyle,
     has_rules: bool,
+    /// A quota in flight has no reset.
+    has_reset: bool,
     nearest: Nearest,
     lists: Option<Box<Lists>>,
 }
@@ -41,7 +43,7 @@ struct Nearest {
 impl QuotaHeaders {
     #[inline]
     pub(crate) fn empty(style: HeaderStyle) -> Self {
-        Self { style, has_rules: false, nearest: Nearest::default(), lists: None }
+        Self { style, has_rules: false, has_reset: false, nearest: Nearest::default(), lists: None }
     }
 
     #[inline]
@@ -72,7 +74,7 @@ impl QuotaHeaders {
             }
             _ => reset_seconds(nearest, wait),
         };
-        self.has_rules = true;
+        (self.has_rules, self.has_reset) = (true, !nearest.quota.is_in_flight());
         self.nearest =
             Nearest { limit: nearest.quota.capacity, remaining: nearest.remaining(), reset };
         if !matches!(self.style, HeaderStyle::XRateLimit | HeaderStyle::XRateLimitRelative) {
@@ -99,9 +101,12 @@ impl QuotaHeaders {
 
     fn merge_into(&self, headers: &mut HeaderMap, is_refusal: bool) {
         if let Some(names) = self.names() {
-            let [_, remaining, _] = &names;
+            let [_, remaining, reset] = &names;
             let theirs = headers.get(remaining).and_then(read_number);
             if theirs.is_none_or(|theirs| theirs > self.nearest.remaining && !is_refusal) {
+                if !self.has_reset {
+                    headers.remove(reset);
+                }
                 for (name, value) in names.into_iter().zip(self.values()) {
                     let _dropped_if_the_map_is_full = headers.try_insert(name, number(value));
                 }
@@ -136,8 +141,9 @@ impl QuotaHeaders {
         }
     }
 
-    fn values(&self) -> [u64; 3] {
-        [self.nearest.limit, self.nearest.remaining, self.nearest.reset]
+    fn values(&self) -> impl Iterator<Item = u64> {
+        let Nearest { limit, remaining, reset } = self.nearest;
+        [limit, remaining, reset].into_iter().take(if self.has_reset { 3 } else { 2 })
     }
 }
 

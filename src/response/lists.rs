@@ -33,23 +33,34 @@ impl Lists {
         // Here a policy's window is optional, and must be whole seconds.
         self.append(headers, POLICY, |Listed { name, quota, .. }| {
             let policy = format!("\"{}\";q={}", name.as_str(), quota.limit);
-            match quota.period.is_multiple_of(SECOND) {
+            Some(match quota.period.is_multiple_of(SECOND) {
+                _ if quota.is_in_flight() => format!("{policy};qu=\"concurrent-requests\""),
                 true => format!("{policy};w={}", quota.period / SECOND),
                 false => policy,
-            }
+            })
         });
-        self.append(headers, STATE, |Listed { name, remaining, reset_seconds, .. }| {
-            format!("\"{}\";{left}={remaining};{time}={reset_seconds}", name.as_str())
+        self.append(headers, STATE, |Listed { name, quota, remaining, reset_seconds }| {
+            let state = format!("\"{}\";{left}={remaining}", name.as_str());
+            Some(if quota.is_in_flight() {
+                state
+            } else {
+                format!("{state};{time}={reset_seconds}")
+            })
         });
     }
 
     /// The drafts forbid two items of one name or, in draft 6, of one quota. The first stays.
-    fn append(&self, headers: &mut HeaderMap, name: HeaderName, item: impl Fn(&Listed) -> String) {
+    fn append(
+        &self,
+        headers: &mut HeaderMap,
+        name: HeaderName,
+        item: impl Fn(&Listed) -> Option<String>,
+    ) {
         fn subject(item: &str) -> &str {
             item.split(';').next().unwrap_or_default().trim()
         }
         let mut added: Vec<String> = Vec::new();
-        for item in self.0.iter().map(item) {
+        for item in self.0.iter().filter_map(item) {
             let lines = headers.get_all(&name).into_iter().filter_map(|line| line.to_str().ok());
             let mut others =
                 lines.flat_map(|line| line.split(',')).chain(added.iter().map(String::as_str));
@@ -64,9 +75,9 @@ impl Lists {
 }
 
 /// Draft 6 requires a window of whole seconds, so the rate is given for the next such window up,
-/// and rounded down.
-fn draft_6_policy(Listed { quota, .. }: &Listed) -> String {
+/// and rounded down. A quota in flight has no window, and is left out.
+fn draft_6_policy(Listed { quota, .. }: &Listed) -> Option<String> {
     let seconds = quota.period.div_ceil(SECOND);
     let limit = u128::from(quota.limit) * u128::from(seconds * SECOND) / u128::from(quota.period);
-    format!("{};w={seconds}", limit.min(MAX_LIMIT.into()))
+    (!quota.is_in_flight()).then(|| format!("{};w={seconds}", limit.min(MAX_LIMIT.into())))
 }

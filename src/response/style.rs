@@ -9,7 +9,8 @@ use crate::error::{Error, quoted};
 /// The single-valued ones describe the rule nearest to exhaustion. If something inside the layer has
 /// set them, whichever source has less remaining gives all three.
 /// The lists describe every rule, and are appended to. The reset time
-/// is that until the quota is whole, or on a denial the same as `Retry-After`.
+/// is that until the quota is whole, or on a denial the same as `Retry-After`. A quota
+/// [in flight](crate::Quota::in_flight) has none.
 ///
 /// The IETF styles are versions of draft-ietf-httpapi-ratelimit-headers.
 ///

@@ -7,6 +7,7 @@ mod cluster;
 mod credentials;
 mod distance;
 mod drill;
+mod in_flight;
 mod load;
 mod overload;
 mod runtimes;

@@ -8,6 +8,7 @@ mod conformance;
 mod denial_cache;
 mod examples;
 mod fallback;
+mod in_flight;
 mod key_warnings;
 mod keys;
 mod layer;

@@ -49,7 +49,11 @@ impl Example {
     }
 
     pub(crate) fn terminate(&self) {
-        let command = format!("kill -TERM {}", self.process.id());
+        self.signal("TERM");
+    }
+
+    pub(crate) fn signal(&self, signal: &str) {
+        let command = format!("kill -{signal} {}", self.process.id());
         assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
     }
 

@@ -105,6 +105,9 @@ impl MemoryCounters {
     ///
     /// A lone check needs no order among locks, and no verdict before it is applied.
     pub(crate) fn answer_one(&self, check: &Check<'_>, status: &mut Status) {
+        if check.quota().is_in_flight() {
+            return self.answer_in_flight(check, status);
+        }
         self.free_log_entries_for(check);
         let counter = check.counter();
         let mut shard = self.lock(self.shard_of(counter));
@@ -124,6 +127,26 @@ impl MemoryCounters {
         }
     }
 
+    #[inline(never)]
+    fn answer_in_flight(&self, check: &Check<'_>, status: &mut Status) {
+        let mut shard = self.lock(self.shard_of(check.counter()));
+        let (now, budget) = (self.clock.steady_now(), &*self.budget);
+        status.is_steady = self.clock.is_system();
+        let newcomer =
+            shard.apply_in_flight(Job { check, judged: Judged::Alone, now, budget, status });
+        self.unlock(shard, now);
+        newcomer.inspect(|&newcomer| self.give_place(newcomer, now));
+    }
+
+    /// Counts units in flight that were admitted elsewhere, and returns their generation.
+    pub(crate) fn hold(&self, counter: Fingerprint, units: u64) -> u32 {
+        self.lock(self.shard_of(counter)).holds.take(counter, units).grant.generation
+    }
+
+    pub(crate) fn release(&self, counter: Fingerprint, units: u64, generation: u32) {
+        self.lock(self.shard_of(counter)).holds.release(counter, units, generation);
+    }
+
     fn answer_several(&self, checks: &[Check<'_>], statuses: &mut [Status]) {
         let mut counters = SmallVec::<[Fingerprint; 4]>::new();
         for check in checks {
@@ -136,7 +159,11 @@ impl MemoryCounters {
 
         let mut admitted = true;
         for ((check, &counter), status) in checks.iter().zip(&counters).zip(&mut *statuses) {
-            status.fits = self.held(&mut locks, counter).fits(check, counter, now);
+            let shard = self.held(&mut locks, counter);
+            status.fits = match check.quota().is_in_flight() {
+                true => shard.fits_in_flight(check, counter, now),
+                false => shard.fits(check, counter, now),
+            };
             status.is_steady = self.clock.is_system();
             admitted &= !status.refuses();
         }
@@ -147,6 +174,7 @@ impl MemoryCounters {
             let job = Job { check, judged, now, budget: &self.budget, status };
             let shard = self.held(&mut locks, counter);
             match shard.table.find(counter) {
+                _ if check.quota().is_in_flight() => newcomers.extend(shard.apply_in_flight(job)),
                 Some(position) => shard.update(position, job),
                 None => newcomers.extend(shard.create(job)),
             }

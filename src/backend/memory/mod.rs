@@ -6,6 +6,7 @@
 mod budget;
 mod counters;
 mod eviction;
+mod holds;
 mod packed;
 mod pool;
 mod quotas;
@@ -58,6 +59,8 @@ impl MemoryBackend {
     /// At the cap, a new counter evicts the least used of a sample. So a flood of one-off keys does
     /// not free a spent one, though a table full of spent keys must. A new counter is safe until a
     /// twentieth of the cap have come after it, so a full table still limits newcomers.
+    ///
+    /// Units [in flight](crate::Quota::in_flight) are counted outside the cap, and never evicted.
     pub fn max_keys(mut self, max_keys: usize) -> Self {
         self.max_keys = max_keys;
         self

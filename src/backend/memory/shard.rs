@@ -2,6 +2,7 @@
 
 use super::budget::Budget;
 use super::eviction::Newcomer;
+use super::holds::Holds;
 use super::pool::MAX_HANDLES;
 use super::slot::Slot;
 use super::storage::{Job, Storage};
@@ -22,6 +23,7 @@ pub(super) struct Shard {
     pub(super) checks: usize,
     pub(super) storage: Storage,
     sweep_cursor: usize,
+    pub(super) holds: Holds,
 }
 
 impl Shard {

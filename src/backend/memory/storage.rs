@@ -21,7 +21,8 @@ macro_rules! with_usage_type {
                 type $usage = TokenBucket;
                 $body
             }
-            Algorithm::FixedWindow | Algorithm::AlignedWindow => {
+            // Under a quota in flight it is never charged, and only carries a lockout.
+            Algorithm::FixedWindow | Algorithm::AlignedWindow | Algorithm::InFlight => {
                 type $usage = FixedWindow;
                 $body
             }

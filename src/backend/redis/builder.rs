@@ -62,6 +62,16 @@ impl RedisBuilder {
         self
     }
 
+    /// How long Redis keeps this process's units [in flight](crate::Quota::in_flight) without hearing
+    /// from it: 30 seconds by default, and from 100 ms to 24 hours.
+    ///
+    /// The lease is renewed three times in that time, so it does not bound how long a request runs. It
+    /// bounds how long a crashed replica's slots stay taken.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.settings.lease = lease;
+        self
+    }
+
     /// Decides by this clock and not by Redis's `TIME`.
     ///
     /// Use [`Clock::system`] for a server that refuses `TIME` in scripts, and keep the replicas'

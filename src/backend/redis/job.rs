@@ -47,14 +47,14 @@ impl Job {
     }
 
     /// Whether the two can go as one step with a count, which makes a hot key cheap for Redis. The
-    /// reply to that is replayed here, which a log's summary does not allow.
+    /// reply to that is replayed here, which a summary does not allow.
     pub(super) fn is_repeated_by(&self, next: &Self) -> bool {
         let ([step], [next_step]) = (&self.steps[..], &next.steps[..]) else { return false };
         let (check, next) = (&step.check, &next_step.check);
         step.redis_key == next_step.redis_key
             && matches!(check.op, Op::Take { .. } | Op::Peek { .. })
             && (check.op, &check.limit) == (next.op, &next.limit)
-            && check.limit.quota.algorithm != Algorithm::SlidingLog
+            && !matches!(check.limit.quota.algorithm, Algorithm::SlidingLog | Algorithm::InFlight)
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! It is one string: the time, a byte that says whether anything was written, and then for each
 //! check a byte that says whether it fitted and the counter as it then stood. A counter is its stored
-//! value, or for a log a summary. For a run of equal checks it is the counter as it stood before, and a
+//! value, or for a log or a quota in flight a summary. For a run of equal checks it is the counter as it stood before, and a
 //! u16 that says how many fitted.
 
 use bytes::Buf;
@@ -58,7 +58,8 @@ pub(crate) fn exercise_reply(bytes: &[u8]) -> Option<impl Sized> {
     let (&[algorithm, limit, period, need], mut bytes) = bytes.split_first_chunk()?;
     let period = std::time::Duration::from_millis(1 << (period % 35));
     let quota = Quota::new((1 << (limit % 52)) - 1, period).ok()?;
-    let quota = quota.with_algorithm(Algorithm::ALL[usize::from(algorithm) % Algorithm::ALL.len()]);
+    let quota =
+        quota.with_algorithm(Algorithm::RATES[usize::from(algorithm) % Algorithm::RATES.len()]);
     let (limit, key) = (crate::limit::Limit::new("fuzz", quota).ok()?, "key".into());
     let cost = 1 << (need % 64);
     let check = Check::new(&limit, &key, cost, crate::counter::Op::admit(cost, false));

@@ -9,6 +9,7 @@ pub(super) const SOURCE: &str = concat!(
     include_str!("../../../lua/sliding_window.lua"),
     include_str!("../../../lua/log_list.lua"),
     include_str!("../../../lua/sliding_log.lua"),
+    include_str!("../../../lua/in_flight.lua"),
     include_str!("../../../lua/counter.lua"),
     include_str!("../../../lua/batch.lua"),
 );
@@ -86,7 +87,7 @@ mod tests {
     #[test]
     fn the_latest_pause_refuses_an_unused_key_and_no_refund_lifts_it() {
         let server = Server::start();
-        for algorithm in Algorithm::ALL {
+        for algorithm in Algorithm::RATES {
             let time = ManualClock::new();
             let clock = Clock::from(time.clone());
             let run = |op| run(&server, &clock, algorithm, op);

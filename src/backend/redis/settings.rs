@@ -7,6 +7,8 @@ use crate::error::{Error, quoted};
 
 const MAX_PREFIX_BYTES: usize = 128;
 const MAX_DEADLINE: Duration = Duration::from_secs(60);
+const MIN_LEASE: Duration = Duration::from_millis(100);
+const MAX_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
 const MAX_QUEUE_LENGTH: usize = 1 << 24;
 
 #[derive(Debug)]
@@ -14,6 +16,7 @@ pub(super) struct Settings {
     pub(super) prefix: String,
     pub(super) deadline: Duration,
     pub(super) queue_length: usize,
+    pub(super) lease: Duration,
     pub(super) supplied_clock: Option<Clock>,
     pub(super) is_sharded: bool,
 }
@@ -24,6 +27,7 @@ impl Default for Settings {
             prefix: "quota".into(),
             deadline: Duration::from_millis(200),
             queue_length: 8_192,
+            lease: Duration::from_secs(30),
             supplied_clock: None,
             is_sharded: false,
         }
@@ -32,7 +36,7 @@ impl Default for Settings {
 
 impl Settings {
     pub(super) fn check(&self) -> Result<(), Error> {
-        let Self { prefix, deadline, queue_length, .. } = self;
+        let Self { prefix, deadline, queue_length, lease, .. } = self;
         // A brace would move the hash tag, which keeps the limits of one key in one Cluster slot.
         let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"{}".contains(&byte);
         let fault = if !(1..=MAX_PREFIX_BYTES).contains(&prefix.len())
@@ -49,6 +53,8 @@ impl Settings {
             format!(
                 "invalid queue length {queue_length}: use 1 to {MAX_QUEUE_LENGTH}, such as 8192"
             )
+        } else if !(MIN_LEASE..=MAX_LEASE).contains(lease) {
+            format!("invalid lease {lease:?}: use {MIN_LEASE:?} to 24h, such as 30s")
         } else {
             return Ok(());
         };

@@ -53,6 +53,11 @@ impl Transport for RedisTransport {
         self.pipeline.useful_concurrency()
     }
 
+    fn lease_terms(&self) -> Option<remote::LeaseTerms> {
+        let length = self.pipeline.driver.settings.lease;
+        Some(remote::LeaseTerms { length, runtime: self.pipeline.runtime })
+    }
+
     fn clock(&self) -> &Clock {
         &self.clock
     }

@@ -6,11 +6,12 @@
 //! | Part | Fields |
 //! |---|---|
 //! | header | now or -1 for Redis's own, expiry margin, u32 generation for new counters, u16 quota count |
-//! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, locks or refunds, and repeats |
+//! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, quotas in flight, locks or refunds, and repeats |
 //! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout |
 //! | each instruction | u8 kind, u16 first and last key number, u16 quota number, need, amount |
 //! | after a refund | u32 generation, instant of the charge, running total after it |
 //! | after a repeat | u16 count |
+//! | under a quota in flight | the lease: holder, length, epoch, taken, released |
 //!
 //! This format never outlives a call, so it can change freely. [`super::reply`] reads the answer.
 
@@ -21,7 +22,7 @@ use bytes::BufMut;
 
 use super::job::{Job, Step};
 use crate::clock::{Clock, Micros};
-use crate::counter::{Op, Ticket};
+use crate::counter::{Lease, Op, Ticket};
 use crate::quota::{Algorithm, MAX_USED, Quota};
 
 pub(super) struct Request<'a> {
@@ -62,6 +63,7 @@ enum Kind {
     Refund(Ticket),
     Reset,
     Pause,
+    Renew,
 }
 
 impl Kind {
@@ -71,10 +73,11 @@ impl Kind {
             Op::Refund { ticket, .. } => Self::Refund(ticket),
             Op::Reset => Self::Reset,
             Op::Pause { .. } => Self::Pause,
+            Op::Renew => Self::Renew,
         }
     }
 
-    /// Its number in `lua/batch.lua`.
+    /// Its number in `lua/prelude.lua`.
     fn code(self) -> u8 {
         match self {
             Self::Decide => 1,
@@ -85,6 +88,7 @@ impl Kind {
             Self::Refund(_) => 6,
             Self::Reset => 7,
             Self::Pause => 8,
+            Self::Renew => 9,
         }
     }
 }
@@ -104,6 +108,7 @@ struct Instruction {
     action: Action,
     first_key: u16,
     last_key: u16,
+    lease: Option<Lease>,
 }
 
 struct Program<'a> {
@@ -142,13 +147,15 @@ impl<'a> Program<'a> {
         let quota = self.quotas.number((*check.quota(), lockout));
         let action = Action { kind, quota, need: check.op.need(), amount };
         let key = self.keys.number(&step.redis_key);
+        let lease = check.quota().is_in_flight().then(|| check.lease.copied().unwrap_or_default());
+        let may_extend = kind == Kind::Decide && lease.is_none();
         match self.instructions.last_mut() {
-            Some(last)
-                if kind == Kind::Decide && last.action == action && last.last_key + 1 == key =>
-            {
+            Some(last) if may_extend && last.action == action && last.last_key + 1 == key => {
                 last.last_key = key;
             }
-            _ => self.instructions.push(Instruction { action, first_key: key, last_key: key }),
+            _ => {
+                self.instructions.push(Instruction { action, first_key: key, last_key: key, lease })
+            }
         }
     }
 
@@ -156,13 +163,14 @@ impl<'a> Program<'a> {
         self.instructions.iter().any(|instruction| is_wanted(instruction.action.kind))
     }
 
-    fn parts_to_build(&self) -> [bool; 6] {
+    fn parts_to_build(&self) -> [bool; 7] {
         let uses = |algorithm| self.quotas.in_order.iter().any(|(it, _)| it.algorithm == algorithm);
         [
             uses(Algorithm::TokenBucket),
             uses(Algorithm::FixedWindow) || uses(Algorithm::AlignedWindow),
             uses(Algorithm::SlidingWindow),
             uses(Algorithm::SlidingLog),
+            uses(Algorithm::InFlight),
             self.quotas.in_order.iter().any(|&(_, lockout)| lockout > 0)
                 || self.has_kind(|kind| matches!(kind, Kind::Refund(_) | Kind::Pause)),
             self.has_kind(|kind| matches!(kind, Kind::Repeat(_))),
@@ -171,7 +179,7 @@ impl<'a> Program<'a> {
 
     fn to_bytes(&self, supplied_clock: Option<&Clock>) -> Vec<u8> {
         let quotas = &self.quotas.in_order;
-        let mut bytes = Vec::with_capacity(28 + 41 * quotas.len() + 25 * self.instructions.len());
+        let mut bytes = Vec::with_capacity(29 + 41 * quotas.len() + 25 * self.instructions.len());
         bytes.put_f64_le(supplied_clock.map_or(-1.0, |clock| clock.now() as f64));
         put_numbers(&mut bytes, [supplied_clock.map_or(0, Clock::expiry_margin)]);
         bytes.put_u32_le(fastrand::u32(..));
@@ -201,6 +209,9 @@ impl Instruction {
             }
             _ => {}
         }
+        if let Some(Lease { holder, length, epoch, taken, released }) = self.lease {
+            put_numbers(bytes, [holder, length, epoch, taken, released]);
+        }
     }
 }
 
@@ -212,6 +223,7 @@ fn code(algorithm: Algorithm) -> u8 {
         Algorithm::AlignedWindow => 3,
         Algorithm::SlidingWindow => 4,
         Algorithm::SlidingLog => 5,
+        Algorithm::InFlight => 6,
     }
 }
 

@@ -68,7 +68,8 @@ pub(crate) fn is_refused(answers: &[Answer]) -> bool {
 pub(crate) fn refund<'a>(check: Check<'a>, answer: &Answer) -> Option<Check<'a>> {
     let (status, units) = (answer.as_ref().ok()?, check.op.take());
     let refund = Op::Refund { units, ticket: status.ticket() };
-    (status.fits && units > 0).then(|| check.with_op(refund))
+    // Units in flight go back by their lease.
+    (status.fits && units > 0 && !check.quota().is_in_flight()).then(|| check.with_op(refund))
 }
 
 /// What to give back when nobody is left to take the answers. A plain check stays charged, as it

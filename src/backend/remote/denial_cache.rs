@@ -113,6 +113,10 @@ impl DenialCache {
                 if status.fits { check.op.take() > 0 } else { check.lockout() > 0 }
             };
             match answer {
+                // A slot may come free at any moment.
+                Ok(status) if !status.fits && status.quota.is_in_flight() => {
+                    self.forget(check.counter());
+                }
                 // A peek is asked in order to learn the present state.
                 Ok(status) if is_refused && matches!(check.op, Op::Take { .. }) => {
                     let known = Remembered::new(check, *status, before.asked_at, clock.now());
@@ -155,7 +159,7 @@ impl DenialCache {
 fn writes_even_if_refused(op: Op) -> bool {
     match op {
         Op::Take { need, take, .. } => need == 0 && take > 0,
-        Op::Peek { .. } => false,
+        Op::Peek { .. } | Op::Renew => false,
         Op::Refund { .. } | Op::Reset | Op::Pause { .. } => true,
     }
 }

@@ -6,6 +6,7 @@
 pub(crate) mod answer;
 mod denial_cache;
 mod flush;
+mod leases;
 mod monitor;
 #[cfg(feature = "redis")]
 mod pipeline;
@@ -14,6 +15,7 @@ mod records;
 use std::{fmt, sync::Arc};
 
 pub(crate) use answer::{Answer, Answers, Failure, Pending, Settling};
+pub(crate) use leases::{LeaseTerms, Taking};
 pub(crate) use monitor::Monitor;
 #[cfg(feature = "redis")]
 pub(crate) use pipeline::{Disconnected, Driver, Job, Limits, Pipeline, Reply, Request};
@@ -36,6 +38,9 @@ pub(crate) trait Transport: fmt::Debug + Send + Sync {
 
     /// How many decisions one caller may have under way, to use the distance and shed none.
     fn useful_concurrency(&self) -> usize;
+
+    /// `None` if the backend keeps units in flight until it is told otherwise, and answers at once.
+    fn lease_terms(&self) -> Option<LeaseTerms>;
 
     /// This process's best view of the backend's time.
     fn clock(&self) -> &Clock;
@@ -96,7 +101,9 @@ impl RemoteCounters {
     pub(crate) async fn flush(&self) -> Result<(), Error> {
         let Records { unflushed, monitor, .. } = self.0.records();
         let lost_before = monitor.lost_settlements();
+        let released = self.flush_leases().await;
         unflushed.wait().await;
+        released?;
         monitor.last_loss().filter(|_| monitor.lost_settlements() > lost_before).map_or(Ok(()), Err)
     }
 

@@ -61,6 +61,9 @@ impl Monitor {
     }
 
     pub(crate) fn settlements_lost(&self, count: u64, error: Error) {
+        if count == 0 {
+            return;
+        }
         let mut history = self.history();
         history.lost_settlements += count;
         let previous = history.last_loss.replace((Instant::now(), error.clone()));

@@ -2,12 +2,14 @@
 
 use super::denial_cache::DenialCache;
 use super::flush::Unflushed;
+use super::leases::Leases;
 use super::monitor::Monitor;
 
 #[derive(Debug)]
 pub(crate) struct Records {
     pub(super) denials: DenialCache,
     pub(super) unflushed: Unflushed,
+    pub(super) leases: Leases,
     pub(crate) monitor: Monitor,
 }
 
@@ -15,6 +17,11 @@ impl Records {
     /// `backend` is its name in the log.
     pub(crate) fn new(backend: String) -> Self {
         let monitor = Monitor::new(backend);
-        Self { denials: DenialCache::new(), unflushed: Unflushed::default(), monitor }
+        Self {
+            denials: DenialCache::new(),
+            unflushed: Unflushed::default(),
+            leases: Leases::default(),
+            monitor,
+        }
     }
 }

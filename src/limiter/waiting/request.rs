@@ -1,17 +1,22 @@
 //! One request's way through the queues.
 
 use std::future::poll_fn;
-use std::task::Context;
+use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
 use smallvec::SmallVec;
 
 use super::queues::{Place, Wake};
-use crate::clock::{Clock, Micros};
+use crate::clock::{Clock, MILLISECOND, Micros};
 use crate::counter::{self, Check, Op, Status, Statuses, Verdict};
 use crate::limiter::Limiter;
 use crate::limiter::observer::Waiting;
 use crate::quota::Algorithm;
+
+/// No other replica says when it releases a slot, so the head of a queue asks this often. It starts
+/// at the shortest, and slows as its wait grows.
+const SHORTEST_POLL: Micros = 10 * MILLISECOND;
+const LONGEST_POLL: Micros = 100 * MILLISECOND;
 
 /// For each check, the units that older requests wait for on its counter, if any do.
 type Ahead = SmallVec<[Option<u64>; 2]>;
@@ -61,7 +66,7 @@ impl<'a> Request<'a> {
                 Step::Done(statuses) => return statuses,
                 Step::Wait { index, until } => (index, until),
             };
-            if !self.join(index) || matches!(self.sleep(until).await, Wake::TooLate) {
+            if !self.join(index) || matches!(self.sleep(index, until).await, Wake::TooLate) {
                 return Box::pin(self.turn_away(index)).await;
             }
         }
@@ -84,6 +89,14 @@ impl<'a> Request<'a> {
         for (index, status) in statuses.iter().enumerate().filter(|(_, it)| it.refuses()) {
             let is_locked_out = status.locked_for() > 0 && self.checks[index].limit.lockout > 0;
             match status.verdict() {
+                // A slot may come free at any moment, so only a pause is known to last.
+                Verdict::Wait(_) if status.quota.is_in_flight() => {
+                    let wait = status.locked_for();
+                    if is_locked_out || asked + wait.max(1) > self.deadline(index) {
+                        return Step::Done(Box::pin(self.refuse(statuses)).await);
+                    }
+                    longest = longest.max(Some((wait, index)));
+                }
                 Verdict::Wait(wait)
                     if !is_locked_out && asked.saturating_add(wait) <= self.deadline(index) =>
                 {
@@ -93,6 +106,9 @@ impl<'a> Request<'a> {
             }
         }
         match longest {
+            Some((0, index)) if self.checks[index].quota().is_in_flight() => {
+                Step::Wait { index, until: self.next_poll().min(self.deadline(index)) }
+            }
             // Counted from the asking, so that the next question reaches a remote backend on time.
             Some((wait, index)) => Step::Wait { index, until: asked + wait },
             None => Step::Done(statuses),
@@ -128,23 +144,42 @@ impl<'a> Request<'a> {
         statuses
     }
 
-    async fn sleep(&mut self, until: Micros) -> Wake {
-        // Only the head has a timer.
-        let (clock, mut timer) = (self.clock(), None);
+    async fn sleep(&mut self, index: usize, until: Micros) -> Wake {
+        let (clock, deadline) = (self.clock(), self.deadline(index));
+        let is_for_slot = self.checks[index].quota().is_in_flight();
+        // For a slot, the head's sleep says nothing of who will be late, so each keeps its own deadline.
+        let announced = if is_for_slot { 0 } else { until };
+        let (mut head_timer, mut deadline_timer) = (None, None);
+        let has_passed = |timer: &mut Option<_>, time, cx: &mut Context<'_>| {
+            FutureExt::poll_unpin(
+                timer.get_or_insert_with(|| Box::pin(clock.sleep_until(time))),
+                cx,
+            )
+            .is_ready()
+        };
         poll_fn(|cx| {
-            let has_slept = |cx: &mut Context<'_>| {
-                timer
-                    .get_or_insert_with(|| Box::pin(clock.sleep_until(until)))
-                    .poll_unpin(cx)
-                    .is_ready()
-            };
-            let turn = self.place.poll_turn(until, has_slept, cx);
+            let turn =
+                self.place.poll_turn(announced, |cx| has_passed(&mut head_timer, until, cx), cx);
             if turn.is_pending() && self.waiting.is_none() {
                 self.waiting = Some(Waiting::start());
             }
-            turn
+            let is_late = turn.is_pending()
+                && is_for_slot
+                && head_timer.is_none()
+                && has_passed(&mut deadline_timer, deadline, cx);
+            if is_late { Poll::Ready(Wake::TooLate) } else { turn }
         })
         .await
+    }
+
+    /// When to ask for a slot again, unless a release in this process comes first.
+    fn next_poll(&self) -> Micros {
+        match self.limiter.0.remote {
+            Some(_) => {
+                self.clock().steady_now() + (self.waited() / 4).clamp(SHORTEST_POLL, LONGEST_POLL)
+            }
+            None => Micros::MAX,
+        }
     }
 
     /// Refuses a request that has no place in a queue, with the wait that it would have at the back.

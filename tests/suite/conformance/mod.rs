@@ -29,6 +29,7 @@ macro_rules! on_every_backend {
 
 mod algorithms;
 mod direct_calls;
+mod in_flight;
 mod model;
 mod properties;
 mod settling;

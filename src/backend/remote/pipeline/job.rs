@@ -51,7 +51,9 @@ impl Job {
         voids_denials: bool,
         guard: Option<FlushGuard>,
     ) -> (Self, Pending) {
-        Self::new(&[check], Kind::Settlement { count: 1, voids_denials }, Instant::now(), guard)
+        // A lease that fails is sent again, and so is not lost.
+        let count = u64::from(check.op != Op::Renew);
+        Self::new(&[check], Kind::Settlement { count, voids_denials }, Instant::now(), guard)
     }
 
     fn new(

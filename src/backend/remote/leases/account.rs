@@ -1,0 +1,166 @@
+//! What this process holds on one counter, and how much of that the backend is known to count.
+
+use std::time::{Duration, Instant};
+
+use crate::clock::Micros;
+use crate::counter::{Grant, InFlight, Lease};
+use crate::identity::Key;
+use crate::limit::Limit;
+use crate::quota::MAX_USED;
+
+/// A new epoch counts every take that is under way as granted, which can refuse others for a round
+/// trip. So while takes are under way, a doubt starts one only this often.
+const LEAST_EPOCH: Duration = Duration::from_millis(100);
+
+/// Numbers the epochs of all of a holder's accounts, so that a new account supersedes an old one.
+#[derive(Debug, Default)]
+pub(super) struct Epochs(u64);
+
+impl Epochs {
+    fn next(&mut self) -> u64 {
+        self.0 += 1;
+        self.0
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Account {
+    pub(super) limit: Limit,
+    pub(super) key: Key,
+    /// The units that are held or asked for.
+    live: u128,
+    /// Those that are asked for.
+    asking: u128,
+    /// Grants from before this are of an earlier account, or from before a reset.
+    first_epoch: u64,
+    epoch: u64,
+    epoch_began: Instant,
+    taken: u128,
+    released: u128,
+    /// Whether a take of this epoch went unanswered, so that the backend's total is unknown.
+    is_in_doubt: bool,
+    /// Whether the backend may have an entry.
+    is_stored: bool,
+    /// That of the latest [`last_lease`](Self::last_lease).
+    ending_epoch: Option<u64>,
+    /// Since when nothing has been held, and only ending the lease is left to do.
+    pub(super) ending_since: Option<Instant>,
+    /// Whether it is listed to be sent.
+    pub(super) is_due: bool,
+}
+
+impl Account {
+    pub(super) fn new(limit: Limit, key: Key, epochs: &mut Epochs) -> Self {
+        let epoch = epochs.next();
+        Self {
+            limit,
+            key,
+            live: 0,
+            asking: 0,
+            first_epoch: epoch,
+            epoch,
+            epoch_began: Instant::now(),
+            taken: 0,
+            released: 0,
+            is_in_doubt: false,
+            is_stored: false,
+            ending_epoch: None,
+            ending_since: None,
+            is_due: false,
+        }
+    }
+
+    /// Whether nothing is held or asked for.
+    pub(super) fn is_idle(&self) -> bool {
+        self.live == 0
+    }
+
+    /// Whether the account can be forgotten.
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_idle() && !self.is_stored
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
+    }
+
+    /// Whether the backend may count more than is held.
+    pub(super) fn may_be_overcounted(&self) -> bool {
+        self.is_idle() || self.is_in_doubt || self.released > 0
+    }
+
+    /// What to tell the backend now.
+    pub(super) fn lease(&mut self, holder: u64, length: Micros, epochs: &mut Epochs) -> Lease {
+        let may_end_doubt = || self.asking == 0 || self.epoch_began.elapsed() >= LEAST_EPOCH;
+        // The totals must stay exact in Lua.
+        if (self.is_in_doubt && may_end_doubt()) || self.released > u32::MAX.into() {
+            self.begin_epoch(epochs);
+        }
+        let released = self.released as u64;
+        let taken = released + (self.taken - self.released).min(MAX_USED.into()) as u64;
+        Lease { holder, length, epoch: self.epoch, taken, released }
+    }
+
+    /// Ends an idle account's lease. It has an epoch to itself, so that it cannot undo a later take.
+    pub(super) fn last_lease(&mut self, holder: u64, length: Micros, epochs: &mut Epochs) -> Lease {
+        let last = Lease { holder, length, epoch: epochs.next(), ..Lease::default() };
+        self.ending_epoch = Some(last.epoch);
+        self.begin_epoch(epochs);
+        self.ending_since.get_or_insert(self.epoch_began);
+        last
+    }
+
+    /// The backend has applied this lease.
+    pub(super) fn landed(&mut self, lease: &Lease) {
+        self.is_stored &= self.ending_epoch != Some(lease.epoch);
+    }
+
+    /// Notes a take that is sent with the present [`lease`](Self::lease).
+    pub(super) fn ask(&mut self, units: u64) {
+        self.live += u128::from(units);
+        self.asking += u128::from(units);
+    }
+
+    /// Notes the backend's answer, if it gave one, to a take of `epoch`. The units stay live until
+    /// they are [released](Self::release), even if they were refused.
+    pub(super) fn answered(
+        &mut self,
+        units: u64,
+        epoch: u64,
+        answer: Option<InFlight>,
+        epochs: &mut Epochs,
+    ) -> Grant {
+        if epoch == self.epoch && answer.is_some_and(|answer| answer.was_reset) {
+            self.live = self.asking;
+            self.begin_epoch(epochs);
+            self.first_epoch = self.epoch;
+        }
+        self.asking -= u128::from(units);
+        let has_taken = answer.is_some_and(|answer| answer.has_taken);
+        if epoch == self.epoch {
+            self.taken += u128::from(if has_taken { units } else { 0 });
+            self.is_in_doubt |= answer.is_none();
+        }
+        let is_in_lease = has_taken || epoch != self.epoch;
+        if is_in_lease || answer.is_none() {
+            (self.is_stored, self.ending_epoch, self.ending_since) = (true, None, None);
+        }
+        Grant { epoch: self.epoch, is_in_lease, ..Grant::default() }
+    }
+
+    /// Returns whether the backend has to be told.
+    pub(super) fn release(&mut self, units: u64, grant: Grant) -> bool {
+        if grant.epoch < self.first_epoch {
+            return false;
+        }
+        self.live -= u128::from(units);
+        let is_in_lease = grant.is_in_lease || grant.epoch != self.epoch;
+        self.released += u128::from(if is_in_lease { units } else { 0 });
+        is_in_lease || self.is_in_doubt || self.is_idle()
+    }
+
+    fn begin_epoch(&mut self, epochs: &mut Epochs) {
+        (self.epoch, self.epoch_began) = (epochs.next(), Instant::now());
+        (self.taken, self.released, self.is_in_doubt) = (self.live, 0, false);
+    }
+}

@@ -1,0 +1,182 @@
+//! Units in flight on a remote backend.
+//!
+//! The backend has one entry for each process on a counter. Here the [`ledger`] has an [`account`] for
+//! each counter, whose [`Lease`] goes with every check on it. Releasing only changes the account, so it
+//! never waits and no queue can drop it. The [`keeper`] sends what no check has carried.
+
+mod account;
+mod keeper;
+mod ledger;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use futures_util::future::{FutureExt, join_all};
+use ledger::Ledger;
+use smallvec::SmallVec;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+
+use super::{Answer, RemoteCounters, answer};
+use crate::clock::{self, Micros};
+use crate::counter::{Check, Checks, Grant, InFlight, Lease, OwnedCheck, Status, admits};
+use crate::error::Error;
+use crate::identity::Fingerprint;
+
+/// How many leases a flush sends at once.
+const FLUSH_BATCH: usize = 1_024;
+
+pub(crate) struct LeaseTerms {
+    pub(crate) length: Duration,
+    /// Where the keeper runs.
+    pub(crate) runtime: &'static Handle,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Leases {
+    ledger: Mutex<Ledger>,
+    news: Notify,
+}
+
+impl Leases {
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A request with checks in flight, from before it is sent until it is decided. If it is dropped
+/// sooner, whatever it may have taken is released.
+pub(crate) struct Taking<'a> {
+    remote: &'a RemoteCounters,
+    checks: &'a [Check<'a>],
+    /// One for each check, until the request is decided.
+    leases: SmallVec<[Option<Lease>; 2]>,
+}
+
+impl<'a> Taking<'a> {
+    pub(crate) fn new(remote: &'a RemoteCounters, checks: &'a [Check<'a>]) -> Self {
+        let (length, mut ledger) = (remote.lease_length(), remote.leases().ledger());
+        let lease =
+            |check: &Check<'_>| check.quota().is_in_flight().then(|| ledger.ask(check, length));
+        Self { remote, checks, leases: checks.iter().map(lease).collect() }
+    }
+
+    /// The checks, with their leases.
+    pub(crate) fn checks(&self) -> Checks<'_> {
+        let pairs = self.checks.iter().zip(&self.leases);
+        pairs.map(|(&check, lease)| Check { lease: lease.as_ref(), ..check }).collect()
+    }
+
+    /// Takes the backend's answers and the final statuses. Each check that holds units from now on gets
+    /// its grant, and must be [released](RemoteCounters::release).
+    pub(crate) fn decided(mut self, answers: &[Answer], statuses: &mut [Status]) {
+        let (is_admitted, leases) = (admits(statuses), std::mem::take(&mut self.leases));
+        let mut ledger = self.remote.leases().ledger();
+        for (index, check, lease) in takes(self.checks, &leases) {
+            let status = &mut statuses[index];
+            let answer = answers[index].as_ref().ok().map(Status::in_flight);
+            let (grant, mut usage) = (ledger.answered(check, lease, answer), status.in_flight());
+            if is_admitted && status.fits {
+                usage.grant = Grant { generation: usage.grant.generation, ..grant };
+            } else {
+                ledger.release(check.counter(), check.holds(), grant);
+                // Another shard, or the failure policy, refused what this one had taken.
+                let given_back = if usage.has_taken { check.holds() } else { 0 };
+                usage =
+                    InFlight { used: usage.used.saturating_sub(given_back), ..InFlight::default() };
+            }
+            status.answer_in_flight(status.fits, usage);
+        }
+        self.remote.attend_to(ledger);
+    }
+}
+
+impl Drop for Taking<'_> {
+    fn drop(&mut self) {
+        if self.leases.is_empty() {
+            return;
+        }
+        let mut ledger = self.remote.leases().ledger();
+        for (_, check, lease) in takes(self.checks, &self.leases) {
+            let grant = ledger.answered(check, lease, None);
+            ledger.release(check.counter(), check.holds(), grant);
+        }
+        self.remote.attend_to(ledger);
+    }
+}
+
+/// The checks that take units in flight, each with its index and its lease.
+fn takes<'a>(
+    checks: &'a [Check<'a>],
+    leases: &'a [Option<Lease>],
+) -> impl Iterator<Item = (usize, &'a Check<'a>, &'a Lease)> {
+    let pairs = checks.iter().zip(leases).enumerate().filter(|(_, (check, _))| check.holds() > 0);
+    pairs.filter_map(|(index, (check, lease))| Some((index, check, lease.as_ref()?)))
+}
+
+impl RemoteCounters {
+    pub(crate) fn release(&self, counter: Fingerprint, units: u64, grant: Grant) {
+        let mut ledger = self.leases().ledger();
+        ledger.release(counter, units, grant);
+        self.attend_to(ledger);
+    }
+
+    /// Waits until the backend knows of every release so far.
+    pub(super) async fn flush_leases(&self) -> Result<(), Error> {
+        let (length, counters) = (self.lease_length(), self.leases().ledger().overcounted());
+        let mut result = Ok(());
+        for batch in counters.chunks(FLUSH_BATCH) {
+            let messages =
+                batch.iter().filter_map(|&it| self.leases().ledger().message(it, length));
+            let sent = join_all(messages.map(|message| self.send_lease(&message))).await;
+            result = sent.into_iter().fold(result, Result::and);
+        }
+        // The keeper may have nothing left to keep.
+        self.leases().news.notify_one();
+        result
+    }
+
+    /// Sees to it that the accounts are renewed, and that their news is sent.
+    fn attend_to(&self, mut ledger: MutexGuard<'_, Ledger>) {
+        match self.0.lease_terms() {
+            Some(_) if ledger.is_empty() => {}
+            Some(_) if ledger.is_kept => {
+                if ledger.has_due() {
+                    drop(ledger);
+                    self.leases().news.notify_one();
+                }
+            }
+            Some(LeaseTerms { length, runtime }) => {
+                ledger.is_kept = true;
+                drop(ledger);
+                runtime.spawn(keeper::keep(self.clone(), length));
+            }
+            None => {
+                let due: Vec<_> = std::iter::from_fn(|| ledger.next_due(Micros::MAX)).collect();
+                drop(ledger);
+                due.iter().for_each(|message| drop(self.send_lease(message).now_or_never()));
+            }
+        }
+    }
+
+    /// Queues the message at once. The future notes its end in the ledger.
+    fn send_lease(
+        &self,
+        message: &OwnedCheck,
+    ) -> impl Future<Output = Result<(), Error>> + use<'_> {
+        let check = message.as_check();
+        let (counter, lease) = (check.counter(), check.lease.copied().unwrap_or_default());
+        answer::settled(self.0.settle(check)).map(move |answer| {
+            self.leases().ledger().sent(counter, &lease, answer.is_ok(), self.lease_length());
+            Ok(answer.map(drop)?)
+        })
+    }
+
+    fn lease_length(&self) -> Micros {
+        self.0.lease_terms().map_or(Micros::MAX, |terms| clock::micros(terms.length))
+    }
+
+    fn leases(&self) -> &Leases {
+        &self.0.records().leases
+    }
+}
