@@ -39,9 +39,12 @@ fn orders(keys: usize, threads: usize) -> Vec<Vec<u32>> {
 }
 
 /// Whether a check under `quota` is admitted, on a limiter of its own.
-fn ours<K>(quota: Quota, key: impl Fn(&K) -> Key + Sync) -> impl Fn(&K) -> bool + Sync {
+fn ours<K>(quota: Quota) -> impl Fn(&K) -> bool + Sync
+where
+    for<'a> &'a K: Into<Key>,
+{
     let (limiter, limit) = (Limiter::new(MemoryBackend::new()), Limit::new("api", quota).unwrap());
-    move |it| black_box(&limiter.check_sync(&limit, key(it))).as_ref().unwrap().is_admitted()
+    move |it| black_box(&limiter.check_sync(&limit, it)).as_ref().unwrap().is_admitted()
 }
 
 fn governor<K: Clone + Eq + Hash + Send + Sync>() -> impl Fn(&K) -> bool + Sync {
@@ -67,10 +70,6 @@ fn report(work: &str, peer: &str, [ours, theirs]: [f64; 2], target: f64) {
     table::row(work, Unit::Nanos, ours, (peer, theirs), target);
 }
 
-fn by_address(address: &IpAddr) -> Key {
-    Key::from(*address)
-}
-
 fn buckets(addresses: &[IpAddr]) {
     let texts: Vec<_> = (0..addresses.len()).map(|number| format!("key-{number:036}")).collect();
     for (threads, keys, count, [address_target, text_target]) in [
@@ -81,24 +80,24 @@ fn buckets(addresses: &[IpAddr]) {
         (2, 1, "one of the", [0.7, 0.7]),
     ] {
         let who = if threads == 1 { "Check" } else { "Two threads" };
-        let times = race(&addresses[..keys], threads, ours(quota(), by_address), governor());
+        let times = race(&addresses[..keys], threads, ours::<IpAddr>(quota()), governor());
         report(&format!("{who}, {count} addresses"), "governor", times, address_target);
-        let times = race(&texts[..keys], threads, ours(quota(), |it| Key::from(it)), governor());
+        let times = race(&texts[..keys], threads, ours::<String>(quota()), governor());
         report(&format!("{who}, {count} keys of 40 bytes"), "governor", times, text_target);
     }
 }
 
 fn denials(addresses: &[IpAddr]) {
-    let spent = ours(Quota::per_day(1), by_address);
+    let spent = ours::<IpAddr>(Quota::per_day(1));
     assert!(addresses.iter().all(&spent));
-    let times = race(addresses, 1, |it| !spent(it), ours(quota(), by_address));
+    let times = race(addresses, 1, |it| !spent(it), ours::<IpAddr>(quota()));
     report("Denied check, 10,000 addresses", "our admitted one", times, 0.9);
 }
 
 fn windows(addresses: &[IpAddr]) {
     for algorithm in [Algorithm::FixedWindow, Algorithm::SlidingWindow] {
         let quota = Quota::per_hour(BURST.into()).with_algorithm(algorithm);
-        let times = race(addresses, 1, ours(quota, by_address), governor());
+        let times = race(addresses, 1, ours::<IpAddr>(quota), governor());
         report(&format!("Check, 10,000 addresses, {algorithm}"), "governor", times, 0.0);
     }
 }

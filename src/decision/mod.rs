@@ -92,8 +92,8 @@ impl Decision {
 
     /// Takes the key, which saves cloning it.
     #[inline(always)]
-    pub(crate) fn of_one(name: Name, key: Key, status: &Status) -> Self {
-        let outcome = Outcome { name, key: key.into_framed(), status: *status };
+    pub(crate) fn of_one(name: Name, key: Key, status: Status) -> Self {
+        let outcome = Outcome { name, key: key.into_framed(), status };
         Self { outcomes: Outcomes::One(outcome), at: status.now, waited: 0 }
     }
 

@@ -33,7 +33,6 @@ pub(super) struct Undecided {
 pub(super) type Deciding = BoxFuture<'static, Result<(Parts, AfterResponse), Response<Bytes>>>;
 
 /// Admits the request and fills in `after`, if that takes no waiting.
-#[inline]
 pub(super) fn at_once(
     config: &Config,
     request: &mut Parts,
@@ -51,8 +50,7 @@ pub(super) fn at_once(
                 return Ok(());
             }
             let check = rules.check(&found);
-            let mut status = Status::unanswered(&check);
-            memory.answer_one(&check, &mut status);
+            let status = memory.run_one_inline(&check);
             let (checks, statuses) = (slice::from_ref(&check), slice::from_ref(&status));
             Answered {
                 rules: &rules,

@@ -120,9 +120,9 @@ impl Limiter {
         let check = Check::new(limit, &key, 1, Op::admit(1, false));
         let (checks, mut status) = (slice::from_ref(&check), Status::unanswered(&check));
         match self.memory_backend() {
-            Some(memory) => memory.answer_one(&check, &mut status),
-            None => status = Box::pin(self.ask(checks)).await[0],
-        }
+            Some(memory) => memory.run_one(&check),
+            None => Box::pin(self.ask(checks)).await[0],
+        };
         let statuses = slice::from_ref(&status);
         let hold = Hold::new(self, checks, statuses);
         self.observe(checks, statuses, 0);

@@ -34,7 +34,7 @@ use waiting::Queues;
 pub(crate) use waiting::longest;
 
 use crate::backend::{Backend, MemoryCounters};
-use crate::counter::{Check, Checks, Op, Status, Statuses};
+use crate::counter::{Check, Checks, Op, Statuses};
 use crate::decision::{Decision, Denial, Outcome};
 use crate::error::Error;
 use crate::identity::Key;
@@ -94,7 +94,7 @@ impl Limiter {
         self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
         self.observe(&checks, &statuses, 0);
-        Decision::of_one(limit.name.clone(), key, &statuses[0])
+        Decision::of_one(limit.name.clone(), key, statuses[0])
     }
 
     /// Makes all of the charges, or none.
@@ -132,10 +132,9 @@ impl Limiter {
         let key = key.into();
         let mut check = Check::new(limit, &key, 1, Op::admit(1, false));
         self.0.mistakes.refuse_unheld(slice::from_mut(&mut check));
-        let mut status = Status::unanswered(&check);
-        memory.answer_one(&check, &mut status);
-        self.observe(slice::from_ref(&check), slice::from_ref(&status), 0);
-        Ok(Decision::of_one(limit.name.clone(), key, &status))
+        let status = memory.run_one_inline(&check);
+        self.observe_one(check, status);
+        Ok(Decision::of_one(limit.name.clone(), key, status))
     }
 
     /// [`check_all`](Self::check_all) for code that is not async.

@@ -27,9 +27,14 @@ impl Observer {
     #[inline(always)]
     pub(super) fn decided(&self, checks: &[Check<'_>], statuses: &[Status], waited: Micros) {
         self.count(checks, statuses);
-        if !self.hooks.is_empty() || (statuses.iter().any(|status| !status.fits) && is_traced()) {
+        if self.is_read(statuses.iter().all(|status| status.fits)) {
             self.report(&Decision::new(checks, statuses, waited));
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_read(&self, all_fit: bool) -> bool {
+        !self.hooks.is_empty() || (!all_fit && is_traced())
     }
 
     /// For a caller who has made the decision already.

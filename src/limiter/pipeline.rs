@@ -54,6 +54,14 @@ impl Limiter {
         self.0.observer.decided(checks, statuses, waited);
     }
 
+    /// [`observe`](Self::observe), with no slices to keep the two in memory while nobody watches.
+    #[inline(always)]
+    pub(crate) fn observe_one(&self, check: Check<'_>, status: Status) {
+        if cfg!(feature = "metrics") || self.0.observer.is_read(status.fits) {
+            self.observe(&[check], &[status], 0);
+        }
+    }
+
     /// [Observes](Self::observe) a decision, and returns it.
     pub(crate) fn conclude(
         &self,

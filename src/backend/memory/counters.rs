@@ -1,6 +1,7 @@
 //! All the shards, and a request's way through them.
 
 use std::fmt;
+use std::hint::black_box;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
@@ -86,28 +87,24 @@ impl MemoryCounters {
     /// Judges 1 to 64 checks together, applies them, and adds an answer for each.
     #[inline]
     pub(crate) fn run(&self, checks: &[Check<'_>], statuses: &mut Statuses) {
+        if let [check] = checks {
+            return statuses.push(self.run_one(check));
+        }
         let first = statuses.len();
         checks.iter().for_each(|check| statuses.push(Status::unanswered(check)));
-        match (checks, &mut statuses[first..]) {
-            ([check], [status]) => self.answer_one(check, status),
-            (checks, statuses) => self.answer_several(checks, statuses),
-        }
+        self.answer_several(checks, &mut statuses[first..]);
     }
 
-    /// [`run`](Self::run) for a lone check.
+    /// [`run`](Self::run) for a lone check, which needs no order among locks, and no verdict before
+    /// it is applied.
     pub(crate) fn run_one(&self, check: &Check<'_>) -> Status {
-        let mut status = Status::unanswered(check);
-        self.answer_one(check, &mut status);
-        status
+        self.run_one_inline(check)
     }
 
-    /// Fills in an [unanswered](Status::unanswered) status.
-    ///
-    /// A lone check needs no order among locks, and no verdict before it is applied.
-    pub(crate) fn answer_one(&self, check: &Check<'_>, status: &mut Status) {
-        if check.quota().is_in_flight() {
-            return self.answer_in_flight(check, status);
-        }
+    /// For the two callers that are measured in nanoseconds. Inlined there, the usual check of a
+    /// bucket and its status stay in registers.
+    #[inline(always)]
+    pub(crate) fn run_one_inline(&self, check: &Check<'_>) -> Status {
         self.free_log_entries_for(check);
         let counter = check.counter();
         let mut shard = self.lock(self.shard_of(counter));
@@ -115,27 +112,45 @@ impl MemoryCounters {
         // Under the lock, or a missing counter might have been swept at a later time than this. It
         // also costs least here, while the slot is on its way from memory.
         let now = self.clock.steady_now();
-        status.is_steady = self.clock.is_system();
-        let (judged, budget) = (Judged::Alone, &*self.budget);
-        if let Some(position) = position {
-            shard.update(position, Job { check, judged, now, budget, status });
+        let Shard { table, storage, .. } = &mut *shard;
+        if let Some(slot) = position.map(|position| &mut table.slots[position])
+            && check.quota().algorithm == Algorithm::TokenBucket
+            && storage.is_usual(slot, check)
+        {
+            let mut status = Status::unanswered(check);
+            storage.apply_to_usual_bucket(slot, self.job(check, Judged::Alone, now, &mut status));
             self.unlock(shard, now);
-        } else {
-            let newcomer = shard.create(Job { check, judged, now, budget, status });
-            self.unlock(shard, now);
-            newcomer.inspect(|&newcomer| self.give_place(newcomer, now));
+            return status;
         }
+        // Hidden, or the compiler has both branches build their status in one place in memory.
+        *black_box(&self.finish_one(shard, position, *check, now))
     }
 
     #[inline(never)]
-    fn answer_in_flight(&self, check: &Check<'_>, status: &mut Status) {
-        let mut shard = self.lock(self.shard_of(check.counter()));
-        let (now, budget) = (self.clock.steady_now(), &*self.budget);
-        status.is_steady = self.clock.is_system();
-        let newcomer =
-            shard.apply_in_flight(Job { check, judged: Judged::Alone, now, budget, status });
+    fn finish_one(
+        &self,
+        mut shard: MutexGuard<'_, Shard>,
+        position: Option<usize>,
+        check: Check<'_>,
+        now: Micros,
+    ) -> Status {
+        let mut status = Status::unanswered(&check);
+        let newcomer = shard.apply(position, self.job(&check, Judged::Alone, now, &mut status));
         self.unlock(shard, now);
         newcomer.inspect(|&newcomer| self.give_place(newcomer, now));
+        status
+    }
+
+    #[inline(always)]
+    fn job<'a>(
+        &'a self,
+        check: &'a Check<'a>,
+        judged: Judged,
+        now: Micros,
+        status: &'a mut Status,
+    ) -> Job<'a> {
+        status.is_steady = self.clock.is_system();
+        Job { check, judged, now, budget: &self.budget, status }
     }
 
     /// Counts units in flight that were admitted elsewhere, and returns their generation.
@@ -159,24 +174,17 @@ impl MemoryCounters {
 
         let mut admitted = true;
         for ((check, &counter), status) in checks.iter().zip(&counters).zip(&mut *statuses) {
-            let shard = self.held(&mut locks, counter);
-            status.fits = match check.quota().is_in_flight() {
-                true => shard.fits_in_flight(check, counter, now),
-                false => shard.fits(check, counter, now),
-            };
-            status.is_steady = self.clock.is_system();
+            status.fits = self.held(&mut locks, counter).fits(check, counter, now);
             admitted &= !status.refuses();
         }
 
         let mut newcomers = SmallVec::<[Newcomer; 4]>::new();
         for ((check, &counter), status) in checks.iter().zip(&counters).zip(statuses) {
             let judged = Judged::Together { fits: status.fits, admitted };
-            let job = Job { check, judged, now, budget: &self.budget, status };
             let shard = self.held(&mut locks, counter);
-            match shard.table.find(counter) {
-                _ if check.quota().is_in_flight() => newcomers.extend(shard.apply_in_flight(job)),
-                Some(position) => shard.update(position, job),
-                None => newcomers.extend(shard.create(job)),
+            let job = self.job(check, judged, now, status);
+            if let Some(newcomer) = shard.apply(shard.table.find(counter), job) {
+                newcomers.push(newcomer);
             }
         }
         while let Some((_, shard)) = locks.pop() {

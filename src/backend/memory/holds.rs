@@ -73,7 +73,7 @@ impl Shard {
     ) -> bool {
         let need = check.op.need();
         let has_room = self.holds.used(counter).saturating_add(need) <= check.quota().capacity;
-        need == 0 || (has_room && self.fits(check, counter, now))
+        need == 0 || (has_room && self.fits_in_table(check, counter, now))
     }
 
     /// Applies a check under a quota in flight. A [`Newcomer`] is as from [`create`](Self::create).

@@ -29,14 +29,33 @@ pub(super) struct Shard {
 impl Shard {
     #[inline]
     pub(super) fn fits(&mut self, check: &Check<'_>, counter: Fingerprint, now: Micros) -> bool {
+        match check.quota().is_in_flight() {
+            true => self.fits_in_flight(check, counter, now),
+            false => self.fits_in_table(check, counter, now),
+        }
+    }
+
+    #[inline]
+    pub(super) fn fits_in_table(&mut self, check: &Check<'_>, counter: Fingerprint, now: Micros) -> bool {
         match self.table.find(counter) {
             Some(position) => self.storage.fits(&self.table.slots[position], check, now),
             None => check.op.need() <= check.quota().capacity,
         }
     }
 
-    /// Applies a check to the counter at `position`.
-    #[inline(always)]
+    /// Applies a check to its counter, which is at `position` if it is stored. The caller must have a
+    /// [`Newcomer`] given a place, once it holds no lock.
+    #[inline]
+    pub(super) fn apply(&mut self, position: Option<usize>, job: Job<'_>) -> Option<Newcomer> {
+        match position {
+            _ if job.check.quota().is_in_flight() => return self.apply_in_flight(job),
+            Some(position) => self.update(position, job),
+            None => return self.create(job),
+        }
+        None
+    }
+
+    #[inline]
     pub(super) fn update(&mut self, position: usize, job: Job<'_>) {
         let Job { now, budget, .. } = job;
         if self.storage.apply(&mut self.table.slots[position], job) == Effect::Lowered {
@@ -44,8 +63,7 @@ impl Shard {
         }
     }
 
-    /// Applies a check to a counter that is missing, and stores it if it is then worth keeping. The
-    /// caller must have the [`Newcomer`] given a place, once it holds no lock.
+    /// A counter that was missing is stored only if the check leaves it worth keeping.
     #[inline(never)]
     pub(super) fn create(&mut self, job: Job<'_>) -> Option<Newcomer> {
         let Job { check, now, budget, .. } = job;

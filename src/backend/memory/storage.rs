@@ -98,25 +98,27 @@ impl Storage {
         })
     }
 
+    /// The usual check asks for room, with no receipt, in a compact counter whose quota has not
+    /// changed. Compiled apart for that, the same code takes a third of the instructions.
     #[inline(always)]
-    pub(super) fn apply(&mut self, slot: &mut Slot, job: Job<'_>) -> Effect {
-        let check = job.check;
-        let is_usual = matches!(check.op, Op::Take { need: 1.., .. })
+    pub(super) fn is_usual(&self, slot: &Slot, check: &Check<'_>) -> bool {
+        matches!(check.op, Op::Take { need: 1.., .. })
             && !check.wants_receipt
             && slot.extension.is_none()
-            && self.quota(slot) == check.quota();
-        if is_usual && check.quota().algorithm == Algorithm::TokenBucket {
-            return self.apply_as::<TokenBucket, true>(slot, job);
-        }
-        self.apply_out_of_line(slot, job, is_usual)
+            && self.quota(slot) == check.quota()
     }
 
-    #[inline(never)]
-    fn apply_out_of_line(&mut self, slot: &mut Slot, job: Job<'_>, is_usual: bool) -> Effect {
-        with_usage_type!(job.check.quota().algorithm, U => match is_usual {
+    pub(super) fn apply(&mut self, slot: &mut Slot, job: Job<'_>) -> Effect {
+        with_usage_type!(job.check.quota().algorithm, U => match self.is_usual(slot, job.check) {
             true => self.apply_as::<U, true>(slot, job),
             false => self.apply_as::<U, false>(slot, job),
         })
+    }
+
+    /// [`apply`](Self::apply) for the [usual](Self::is_usual) check of a bucket.
+    #[inline(always)]
+    pub(super) fn apply_to_usual_bucket(&mut self, slot: &mut Slot, job: Job<'_>) {
+        self.apply_as::<TokenBucket, true>(slot, job);
     }
 
     /// How much a client would gain if the counter were forgotten, from 0 to 1. `None` if it has
@@ -157,8 +159,6 @@ impl Storage {
         result
     }
 
-    /// The usual check asks for room, with no receipt, in a compact counter whose quota has not
-    /// changed. Compiled apart for that, this takes a third of the instructions.
     #[inline(always)]
     fn apply_as<U: Stored, const IS_USUAL: bool>(
         &mut self,
