@@ -159,6 +159,11 @@ impl Status {
         if self.is_steady { self.now.saturating_sub(clock::steady_lead()) } else { self.now }
     }
 
+    /// False for a check that only reads, such as one of cost 0.
+    pub(crate) fn needs_room(&self) -> bool {
+        self.need > 0
+    }
+
     /// Whether this stops the request.
     #[inline]
     pub(crate) fn refuses(&self) -> bool {

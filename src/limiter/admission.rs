@@ -54,9 +54,9 @@ impl Admission {
     /// takes the next. The receipts of layers further out are found too.
     ///
     /// `None` if it was taken already, or if the limit charged nothing: it did not apply, its cost
-    /// was 0, its quota is in flight, or it is a shadow that would have denied.
+    /// was 0 and not an estimate, its quota is in flight, or it is a shadow that would have denied.
     pub fn take_receipt(&self, name: &str) -> Option<Receipt> {
-        self.take_named(name, |outcome| outcome.cost() > 0)
+        self.take_named(name, |outcome| outcome.status.needs_room())
     }
 
     /// Takes the receipt of the limit of this name as a [`Meter`], even if its cost was 0.

@@ -290,7 +290,7 @@ impl MemoryCounters {
 }
 
 /// Stands back before trying again. The mutex's own wait watches the lock, which pulls its cache
-/// line from the holder and makes two threads on one key a third as fast.
+/// line from the holder and makes two threads on one key about half as fast.
 #[cold]
 fn lock_contended(mutex: &Mutex<Shard>) -> MutexGuard<'_, Shard> {
     for spins in [16, 32, 64] {

@@ -155,6 +155,7 @@ on_every_backend! {
     async fn a_meter_works_from_an_estimate_of_zero(rig) {
         let limit = limit("10/60s");
         let reserve = async || rig.limiter.reserve([Charge::new(&limit, KEY).cost(0).metered()]).await;
+        reserve().await.unwrap().take_receipt("limit").unwrap().settle(0).await.unwrap();
         let mut meter = reserve().await.unwrap().take_meter("limit").unwrap();
         meter.add(12);
         meter.settle().await.unwrap();
