@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::lists::{Listed, Lists};
-use super::{HeaderStyle, number, retry_seconds};
+use super::{HeaderStyle, digits, number, retry_seconds};
 use crate::clock::{Micros, SECOND};
 use crate::counter::{Status, Verdict};
 use crate::identity::Name;
@@ -108,7 +108,7 @@ impl QuotaHeaders {
                     headers.remove(reset);
                 }
                 for (name, value) in names.into_iter().zip(self.values()) {
-                    let _dropped_if_the_map_is_full = headers.try_insert(name, number(value));
+                    let _dropped_if_the_map_is_full = headers.try_insert(name, value);
                 }
             }
         }
@@ -117,10 +117,11 @@ impl QuotaHeaders {
 
     /// Adds them to a denial's own response, where any that a hook has set describe the same denial.
     pub(super) fn add_missing_to(&self, headers: &mut HeaderMap) {
-        let names = self.names().filter(|_| self.has_rules);
-        for (name, value) in names.into_iter().flatten().zip(self.values()) {
-            if let Ok(entry) = headers.try_entry(name) {
-                let _dropped_if_the_map_is_full = entry.or_try_insert_with(|| number(value));
+        if let Some(names) = self.names().filter(|_| self.has_rules) {
+            for (name, value) in names.into_iter().zip(self.values()) {
+                if let Ok(entry) = headers.try_entry(name) {
+                    let _dropped_if_the_map_is_full = entry.or_try_insert(value);
+                }
             }
         }
         self.append_lists(headers);
@@ -141,9 +142,11 @@ impl QuotaHeaders {
         }
     }
 
-    fn values(&self) -> impl Iterator<Item = u64> {
+    #[inline]
+    fn values(&self) -> impl Iterator<Item = HeaderValue> + use<> {
         let Nearest { limit, remaining, reset } = self.nearest;
-        [limit, remaining, reset].into_iter().take(if self.has_reset { 3 } else { 2 })
+        let values = [digits::limit(limit), number(remaining), number(reset)];
+        values.into_iter().take(if self.has_reset { 3 } else { 2 })
     }
 }
 
