@@ -118,8 +118,8 @@ impl Limiter {
     pub async fn hold(&self, limit: &Limit, key: impl Into<Key>) -> Result<Hold, Denial> {
         let key = key.into();
         let check = Check::new(limit, &key, 1, Op::admit(1, false));
-        let (checks, mut status) = (slice::from_ref(&check), Status::unanswered(&check));
-        match self.memory_backend() {
+        let checks = slice::from_ref(&check);
+        let status = match self.memory_backend() {
             Some(memory) => memory.run_one(&check),
             None => Box::pin(self.ask(checks)).await[0],
         };
