@@ -2,7 +2,7 @@ use std::sync::{Arc, Mutex};
 
 use tower_quota::{Limiter, RedisBuilder, RedisCredentials};
 
-use crate::support::{Cluster, Server, limit, patient, until};
+use crate::support::{Cluster, Server, closings_are_noticed, limit, patient, until};
 
 /// Rotates the password of the user `app` twice, and replaces the connections each time.
 pub(crate) async fn assert_rotation_is_followed(redis: RedisBuilder, servers: &[&Server]) {
@@ -23,6 +23,7 @@ pub(crate) async fn assert_rotation_is_followed(redis: RedisBuilder, servers: &[
     let (limiter, limit) = (patient(redis.credentials(hook)).await, limit("9/h"));
     for (next, remaining) in [("second", 8), ("third", 7)] {
         rotate(next);
+        closings_are_noticed().await;
         for key in 0..10 {
             let decision = limiter.check(&limit, key).await;
             assert_eq!((decision.remaining(), decision.is_fallback()), (Some(remaining), false));

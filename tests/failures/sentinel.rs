@@ -2,7 +2,9 @@ use tower_quota::{Limiter, RedisBackend, RedisBuilder};
 
 use crate::credentials::assert_rotation_is_followed;
 use crate::drill::Drill;
-use crate::support::{Example, Port, Server, block_until, documented_acl, named, patient};
+use crate::support::{
+    Example, Port, Server, block_until, closings_are_noticed, documented_acl, named, patient,
+};
 
 /// The data nodes have an ACL user, and the sentinel a password of its own.
 struct Deployment {
@@ -22,7 +24,7 @@ impl Deployment {
         });
         let sentinel = Server::with(&format!(
             "sentinel monitor main {address} 1\nsentinel down-after-milliseconds main 1500\n\
-             user watcher on >sentinel-secret +@all"
+             user watcher on >sentinel-secret +sentinel|masters"
         ));
         let knows_replica = || {
             let replicas: Vec<Vec<String>> = sentinel.get("SENTINEL REPLICAS main");
@@ -94,6 +96,7 @@ async fn a_frozen_first_sentinel_delays_no_request() {
     let (limiter, limit) = (Limiter::new(backend().connect().await.unwrap()), named("q", "99/h"));
     first.signal("STOP");
     deployment.primary.run("CLIENT KILL TYPE normal");
+    closings_are_noticed().await;
     for remaining in (49..99).rev() {
         let decision = limiter.check(&limit, 1).await;
         assert_eq!((decision.remaining(), decision.is_fallback()), (Some(remaining), false));

@@ -5,7 +5,9 @@ use std::time::Duration;
 use futures_util::{FutureExt, future::join_all};
 use tower_quota::{Charge, Clock, Limiter, RedisBackend};
 
-use crate::support::{ALGORITHMS, PATIENCE, Port, Server, documented_acl, limit, named, patient};
+use crate::support::{
+    ALGORITHMS, PATIENCE, Port, Server, closings_are_noticed, documented_acl, limit, named, patient,
+};
 
 async fn exercise_every_command(limiter: &Limiter) -> Result<(), Box<dyn std::error::Error>> {
     for algorithm in ALGORITHMS {
@@ -77,6 +79,7 @@ async fn a_connection_closed_while_idle_costs_no_request() {
     let (limiter, limit) = (patient(server.backend()).await, limit("9/1h"));
     assert_eq!(limiter.check(&limit, 1).await.remaining(), Some(8));
     server.run("CLIENT KILL TYPE normal");
+    closings_are_noticed().await;
     let decision = limiter.check(&limit, 1).await;
     assert_eq!((decision.remaining(), decision.is_fallback()), (Some(7), false));
 }

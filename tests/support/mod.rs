@@ -59,6 +59,12 @@ pub(crate) async fn patient(redis: RedisBuilder) -> Limiter {
     Limiter::builder(backend).denial_cache(Duration::ZERO).build()
 }
 
+/// A request that races a connection's closing is in doubt, and falls back. All backends share one
+/// thread, so once another has made some round trips, that thread has seen every earlier closing.
+pub(crate) async fn closings_are_noticed() {
+    patient(Server::shared().backend()).await;
+}
+
 /// Runs a seeded property `rounds` times or, if `FUZZ_SECONDS` is set, for that long.
 pub(crate) fn seeds(rounds: u64) -> impl Iterator<Item = u64> {
     let long_run = std::env::var("FUZZ_SECONDS").ok().map(|time| seconds(time.parse().unwrap()));

@@ -36,7 +36,12 @@ impl Shard {
     }
 
     #[inline]
-    pub(super) fn fits_in_table(&mut self, check: &Check<'_>, counter: Fingerprint, now: Micros) -> bool {
+    pub(super) fn fits_in_table(
+        &mut self,
+        check: &Check<'_>,
+        counter: Fingerprint,
+        now: Micros,
+    ) -> bool {
         match self.table.find(counter) {
             Some(position) => self.storage.fits(&self.table.slots[position], check, now),
             None => check.op.need() <= check.quota().capacity,

@@ -1,5 +1,6 @@
 //! Redis Sentinel: the primary is whichever server the sentinels name.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -101,14 +102,16 @@ impl Sentinels {
 
     async fn ask(&self, index: usize) -> Result<(String, u16), Error> {
         let (sentinel, mut command) = (&self.sentinels[index], redis::cmd("SENTINEL"));
-        command.arg("GET-MASTER-ADDR-BY-NAME").arg(&self.master_name);
+        // The command that the `redis` crate's client sends, and so that a sentinel's ACL allows.
+        let masters =
+            sentinel.query::<Vec<HashMap<String, String>>>(command.arg("MASTERS")).await?;
+        let master = masters.iter().find(|master| master.get("name") == Some(&self.master_name));
         let address =
-            sentinel.query::<Option<(String, u16)>>(&command).await?.ok_or_else(|| {
-                Error::unavailable(format!(
-                    "{sentinel} knows no master named {}",
-                    quoted(&self.master_name)
-                ))
-            })?;
+            master.and_then(|it| Some((it.get("ip")?.clone(), it.get("port")?.parse().ok()?)));
+        let address = address.ok_or_else(|| {
+            let name = quoted(&self.master_name);
+            Error::unavailable(format!("{sentinel} knows no master named {name}"))
+        })?;
         self.favourite.store(index, Relaxed);
         Ok(address)
     }
