@@ -1,6 +1,6 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|application|size|waiting|redis|cpu|http|cluster|distance|algorithms|growth]...`
+//! Usage: `bench REDIS_URL [memory|layer|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth]...`
 
 mod algorithms;
 mod application;
@@ -8,6 +8,7 @@ mod cluster;
 mod distance;
 mod growth;
 mod http;
+mod in_flight;
 mod layer;
 mod memory;
 mod on_redis;
@@ -26,7 +27,7 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 12] = [
+    let sections: [(&str, &dyn Fn()); 13] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
         ("application", &application::run),
@@ -37,6 +38,7 @@ fn main() {
         ("http", &|| http::run(&redis)),
         ("cluster", &|| cluster::run(&redis)),
         ("distance", &|| distance::run(&redis)),
+        ("in-flight", &|| in_flight::run(&redis)),
         ("algorithms", &|| algorithms::run(&redis)),
         ("growth", &|| growth::run(&redis)),
     ];
