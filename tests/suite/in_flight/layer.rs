@@ -96,6 +96,22 @@ async fn a_handler_keeps_the_slots_of_every_layer_past_its_response() {
 }
 
 #[tokio::test]
+async fn a_grpc_call_holds_its_slot_until_its_trailers_or_its_clients_leaving() {
+    use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+
+    let (_reporter, health) = tonic_health::server::health_reporter();
+    let mut client = HealthClient::new(layer(rule(), HeaderStyle::default()).layer(health));
+    let mut watching = client.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
+    watching.message().await.unwrap();
+    let refusal = client.check(HealthCheckRequest::default()).await.unwrap_err();
+    assert_eq!(refusal.code(), tonic::Code::ResourceExhausted);
+    drop(watching);
+    for _ in 0..2 {
+        client.check(HealthCheckRequest::default()).await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn no_header_invents_a_reset() {
     let policy = r#"ratelimit-policy: "streams";q=1;qu="concurrent-requests""#;
     let x = ["x-ratelimit-limit: 1", "x-ratelimit-remaining: 0"];

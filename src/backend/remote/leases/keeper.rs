@@ -15,6 +15,9 @@ const RENEWALS_PER_LEASE: u32 = 3;
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 /// The fewest releases that may be under way at once.
 const MIN_RELEASES: usize = 1_024;
+/// Renewals get a quarter of what the backend can have under way, so that decisions barely wait for
+/// them, and at least this many.
+const MIN_RENEWALS: usize = 64;
 
 /// Ends when no account is left. Until then it keeps the backend's connections open.
 pub(super) async fn keep(remote: RemoteCounters, lease: Duration) {
@@ -27,7 +30,6 @@ pub(super) async fn keep(remote: RemoteCounters, lease: Duration) {
         while let Some(Some(_)) = renewals.next().now_or_never() {}
         let mut messages = Vec::new();
         let releases_now = {
-            // No more than the backend takes without delaying decisions.
             let window = remote.useful_concurrency();
             let (now, mut ledger) = (Instant::now(), leases.ledger());
             if ledger.is_empty() {
@@ -45,7 +47,7 @@ pub(super) async fn keep(remote: RemoteCounters, lease: Duration) {
             let room = window.max(MIN_RELEASES).saturating_sub(releases.len());
             messages.extend(std::iter::from_fn(|| ledger.next_due(length)).take(room));
             let releases_now = messages.len();
-            let room = window.saturating_sub(renewals.len());
+            let room = (window / 4).max(MIN_RENEWALS).saturating_sub(renewals.len());
             messages.extend(std::iter::from_fn(|| ledger.next_renewal(length)).take(room));
             releases_now
         };
