@@ -45,7 +45,8 @@
 //! 7. **Time going backwards grants nothing.**
 //!
 //! The exceptions are a [full memory table](MemoryBackend::max_keys), different keys on Redis
-//! Cluster, an [outage](OnFailure) and the [denial cache](LimiterBuilder::denial_cache).
+//! Cluster, an [outage](OnFailure) and the [denial cache](LimiterBuilder::denial_cache). The wait
+//! of a request that is refused [behind a queue](Limiter::acquire) is an estimate (4).
 //!
 //! A quota [in flight](Quota::in_flight) has three more. Its wait is a guess of one second (4). On
 //! Redis, a replica that is cut off for longer than its lease is forgotten, and its requests count
