@@ -13,7 +13,7 @@ use super::rules::{Match, Matches, Rules};
 use crate::clock::Micros;
 use crate::counter::{self, Check, Status, Statuses};
 use crate::decision::{Decision, Denial};
-use crate::limiter::{Admission, Hold, Pending};
+use crate::limiter::{Admission, Hold, Unasked};
 use crate::response::{self, Cause, Refusal};
 
 /// Why a request cannot go to the inner service at once.
@@ -27,7 +27,7 @@ pub(super) struct Undecided {
     rules: Arc<Rules>,
     matches: Vec<Match>,
     /// `None` if it may wait, and has not asked yet.
-    pending: Option<Pending>,
+    unasked: Option<Unasked>,
 }
 
 pub(super) type Deciding = BoxFuture<'static, Result<(Parts, AfterResponse), Response<Bytes>>>;
@@ -78,11 +78,11 @@ fn under_any_rules(
         config.rules.warn_if_never_given_any();
         return Ok(());
     }
-    let mut pending = None;
+    let mut unasked = None;
     if matches.iter().all(|found| rules.rule_of(found).options.max_wait == 0) {
         let (checks, mut statuses) = (rules.checks(&matches), Statuses::new());
-        pending = config.limiter.start(&checks, &mut statuses);
-        if pending.is_none() {
+        unasked = config.limiter.start(&checks, &mut statuses);
+        if unasked.is_none() {
             return Answered {
                 rules,
                 matches: &matches,
@@ -94,7 +94,7 @@ fn under_any_rules(
             .map_err(refused);
         }
     }
-    let undecided = Undecided { rules: rules.clone(), matches: matches.into_vec(), pending };
+    let undecided = Undecided { rules: rules.clone(), matches: matches.into_vec(), unasked };
     Err(Box::new(Stop::Undecided(undecided)))
 }
 
@@ -105,15 +105,15 @@ fn refused(refusal: Refusal) -> Box<Stop> {
 
 impl Undecided {
     pub(super) fn may_wait(&self) -> bool {
-        self.pending.is_none()
+        self.unasked.is_none()
     }
 
     pub(super) fn decide(self, config: Arc<Config>, mut request: Parts) -> Deciding {
         Box::pin(async move {
             let (rules, matches) = (&*self.rules, &self.matches[..]);
             let checks = rules.checks(matches);
-            let (statuses, waited) = match self.pending {
-                Some(pending) => (config.limiter.finish(&checks, pending).await, 0),
+            let (statuses, waited) = match self.unasked {
+                Some(unasked) => (config.limiter.finish(&checks, unasked).await, 0),
                 None => {
                     let timeout = response::grpc_timeout(&request.headers).unwrap_or(Micros::MAX);
                     let max_wait = |found| rules.rule_of(found).options.max_wait.min(timeout);

@@ -24,10 +24,10 @@ pub struct Hold(
 
 struct Held {
     limiter: Limiter,
-    slots: SmallVec<[Slot; 1]>,
+    slots: SmallVec<[HeldUnits; 1]>,
 }
 
-struct Slot {
+struct HeldUnits {
     counter: Fingerprint,
     units: u64,
     grant: Grant,
@@ -46,7 +46,7 @@ impl Hold {
         for (check, status) in checks.iter().zip(statuses) {
             if check.holds() > 0 && status.fits {
                 let grant = status.in_flight().grant;
-                slots.push(Slot { counter: check.counter(), units: check.holds(), grant });
+                slots.push(HeldUnits { counter: check.counter(), units: check.holds(), grant });
             }
         }
         let held = |slots| Arc::new(Held { limiter: limiter.clone(), slots });
@@ -65,7 +65,7 @@ impl Hold {
 impl Drop for Held {
     fn drop(&mut self) {
         let shared = &*self.limiter.0;
-        for &Slot { counter, units, grant } in &self.slots {
+        for &HeldUnits { counter, units, grant } in &self.slots {
             shared.memory.release(counter, units, grant.generation);
             if let Some(remote) = &shared.remote {
                 remote.counters.release(counter, units, grant);

@@ -26,7 +26,7 @@ pub use meter::Meter;
 pub(crate) use mistakes::Claim;
 use mistakes::Mistakes;
 use observer::Observer;
-pub(crate) use pipeline::Pending;
+pub(crate) use pipeline::Unasked;
 pub use receipt::{Receipt, Settlement};
 use remote::Remote;
 use smallvec::SmallVec;

@@ -11,7 +11,7 @@ use crate::error::Error;
 use crate::limit::MAX_LIMITS;
 
 /// Checks that only a remote backend can answer.
-pub(crate) struct Pending(());
+pub(crate) struct Unasked(());
 
 impl Limiter {
     /// Judges the checks together, applies them, and returns a status for each.
@@ -20,18 +20,18 @@ impl Limiter {
         match self.start(checks, &mut statuses) {
             None => statuses,
             // Boxed, so that the future of a memory check stays small.
-            Some(pending) => Box::pin(self.finish(checks, pending)).await,
+            Some(unasked) => Box::pin(self.finish(checks, unasked)).await,
         }
     }
 
     /// Answers from what this process knows: the memory backend, or a remote one's recent denials.
     /// If that is not enough, it leaves `statuses` empty and returns what [`Self::finish`] needs.
     #[inline(always)]
-    pub(crate) fn start(&self, checks: &[Check<'_>], statuses: &mut Statuses) -> Option<Pending> {
+    pub(crate) fn start(&self, checks: &[Check<'_>], statuses: &mut Statuses) -> Option<Unasked> {
         match &self.0.remote {
             _ if !(1..=MAX_LIMITS).contains(&checks.len()) => self.refuse_all(checks, statuses),
             None => self.0.memory.run(checks, statuses),
-            Some(remote) => return (!remote.recall(checks, statuses)).then_some(Pending(())),
+            Some(remote) => return (!remote.recall(checks, statuses)).then_some(Unasked(())),
         }
         None
     }
@@ -43,8 +43,9 @@ impl Limiter {
     }
 
     /// Asks the remote backend, and the failure policy for whatever that does not answer.
-    pub(crate) async fn finish(&self, checks: &[Check<'_>], _: Pending) -> Statuses {
-        let remote = self.0.remote.as_ref().expect("only a remote backend leaves checks pending");
+    pub(crate) async fn finish(&self, checks: &[Check<'_>], _: Unasked) -> Statuses {
+        let remote =
+            self.0.remote.as_ref().expect("only a remote backend leaves checks unanswered");
         remote.decide(checks, &self.0.memory, &self.0.observer).await
     }
 

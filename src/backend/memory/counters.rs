@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::budget::Budget;
 use super::eviction::{Newcomer, Probation};
 use super::shard::Shard;
-use super::storage::{Job, Judged};
+use super::storage::{Arguments, Judged};
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, Status, Statuses};
 use crate::identity::Fingerprint;
@@ -118,7 +118,10 @@ impl MemoryCounters {
             && storage.is_usual(slot, check)
         {
             let mut status = Status::unanswered(check);
-            storage.apply_to_usual_bucket(slot, self.job(check, Judged::Alone, now, &mut status));
+            storage.apply_to_usual_bucket(
+                slot,
+                self.arguments(check, Judged::Alone, now, &mut status),
+            );
             self.unlock(shard, now);
             return status;
         }
@@ -135,22 +138,23 @@ impl MemoryCounters {
         now: Micros,
     ) -> Status {
         let mut status = Status::unanswered(&check);
-        let newcomer = shard.apply(position, self.job(&check, Judged::Alone, now, &mut status));
+        let newcomer =
+            shard.apply(position, self.arguments(&check, Judged::Alone, now, &mut status));
         self.unlock(shard, now);
         newcomer.inspect(|&newcomer| self.give_place(newcomer, now));
         status
     }
 
     #[inline(always)]
-    fn job<'a>(
+    fn arguments<'a>(
         &'a self,
         check: &'a Check<'a>,
         judged: Judged,
         now: Micros,
         status: &'a mut Status,
-    ) -> Job<'a> {
+    ) -> Arguments<'a> {
         status.is_steady = self.clock.is_system();
-        Job { check, judged, now, budget: &self.budget, status }
+        Arguments { check, judged, now, budget: &self.budget, status }
     }
 
     /// Counts units in flight that were admitted elsewhere, and returns their generation.
@@ -182,8 +186,8 @@ impl MemoryCounters {
         for ((check, &counter), status) in checks.iter().zip(&counters).zip(statuses) {
             let judged = Judged::Together { fits: status.fits, admitted };
             let shard = self.held(&mut locks, counter);
-            let job = self.job(check, judged, now, status);
-            if let Some(newcomer) = shard.apply(shard.table.find(counter), job) {
+            let arguments = self.arguments(check, judged, now, status);
+            if let Some(newcomer) = shard.apply(shard.table.find(counter), arguments) {
                 newcomers.push(newcomer);
             }
         }

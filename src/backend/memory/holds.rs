@@ -8,7 +8,7 @@ use std::collections::hash_map::Entry;
 
 use super::eviction::Newcomer;
 use super::shard::Shard;
-use super::storage::{Job, Judged};
+use super::storage::{Arguments, Judged};
 use crate::clock::Micros;
 use crate::counter::{Check, Grant, InFlight, Op};
 use crate::identity::Fingerprint;
@@ -78,8 +78,8 @@ impl Shard {
 
     /// Applies a check under a quota in flight. A [`Newcomer`] is as from [`create`](Self::create).
     #[inline]
-    pub(super) fn apply_in_flight(&mut self, job: Job<'_>) -> Option<Newcomer> {
-        let Job { check, judged, now, budget, status } = job;
+    pub(super) fn apply_in_flight(&mut self, arguments: Arguments<'_>) -> Option<Newcomer> {
+        let Arguments { check, judged, now, budget, status } = arguments;
         let counter = check.counter();
         let (fits, admitted) = match judged {
             Judged::Alone => (self.fits_in_flight(check, counter, now), true),
@@ -89,12 +89,12 @@ impl Shard {
 
         // As a part of a denied request, the check can lock the table's counter but not charge it.
         let judged = Judged::Together { fits, admitted: false };
-        let job = Job { check, judged, now, budget, status };
+        let arguments = Arguments { check, judged, now, budget, status };
         let may_lock = matches!(check.op, Op::Pause { .. }) || (!fits && check.lockout() > 0);
         let mut newcomer = None;
         match self.table.find(counter) {
-            Some(position) => self.update(position, job),
-            None if may_lock => newcomer = self.create(job),
+            Some(position) => self.update(position, arguments),
+            None if may_lock => newcomer = self.create(arguments),
             None => {}
         }
 

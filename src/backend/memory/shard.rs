@@ -5,7 +5,7 @@ use super::eviction::Newcomer;
 use super::holds::Holds;
 use super::pool::MAX_HANDLES;
 use super::slot::Slot;
-use super::storage::{Job, Storage};
+use super::storage::{Arguments, Storage};
 use super::table::Table;
 use crate::clock::Micros;
 use crate::counter::{Check, Effect};
@@ -51,31 +51,35 @@ impl Shard {
     /// Applies a check to its counter, which is at `position` if it is stored. The caller must have a
     /// [`Newcomer`] given a place, once it holds no lock.
     #[inline]
-    pub(super) fn apply(&mut self, position: Option<usize>, job: Job<'_>) -> Option<Newcomer> {
+    pub(super) fn apply(
+        &mut self,
+        position: Option<usize>,
+        arguments: Arguments<'_>,
+    ) -> Option<Newcomer> {
         match position {
-            _ if job.check.quota().is_in_flight() => return self.apply_in_flight(job),
-            Some(position) => self.update(position, job),
-            None => return self.create(job),
+            _ if arguments.check.quota().is_in_flight() => return self.apply_in_flight(arguments),
+            Some(position) => self.update(position, arguments),
+            None => return self.create(arguments),
         }
         None
     }
 
     #[inline]
-    pub(super) fn update(&mut self, position: usize, job: Job<'_>) {
-        let Job { now, budget, .. } = job;
-        if self.storage.apply(&mut self.table.slots[position], job) == Effect::Lowered {
+    pub(super) fn update(&mut self, position: usize, arguments: Arguments<'_>) {
+        let Arguments { now, budget, .. } = arguments;
+        if self.storage.apply(&mut self.table.slots[position], arguments) == Effect::Lowered {
             self.remove_if_expired(position, now, budget);
         }
     }
 
     /// A counter that was missing is stored only if the check leaves it worth keeping.
     #[inline(never)]
-    pub(super) fn create(&mut self, job: Job<'_>) -> Option<Newcomer> {
-        let Job { check, now, budget, .. } = job;
+    pub(super) fn create(&mut self, arguments: Arguments<'_>) -> Option<Newcomer> {
+        let Arguments { check, now, budget, .. } = arguments;
         let counter = check.counter();
         let mut slot = Slot::new(counter, now);
         self.storage.occupy(&mut slot, check.quota());
-        let effect = self.storage.apply(&mut slot, job);
+        let effect = self.storage.apply(&mut slot, arguments);
         // No shard nears this size unless the hash fails, and then it must not panic.
         let has_handles = self.table.len() + 1 < MAX_HANDLES;
         if !matches!(effect, Effect::Charged | Effect::Locked) || !has_handles {

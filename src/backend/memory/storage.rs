@@ -38,8 +38,8 @@ macro_rules! with_usage_type {
     };
 }
 
-/// A check on its way to its counter.
-pub(super) struct Job<'a> {
+/// All that applying a check takes, besides its counter.
+pub(super) struct Arguments<'a> {
     pub(super) check: &'a Check<'a>,
     pub(super) judged: Judged,
     pub(super) now: Micros,
@@ -108,17 +108,17 @@ impl Storage {
             && self.quota(slot) == check.quota()
     }
 
-    pub(super) fn apply(&mut self, slot: &mut Slot, job: Job<'_>) -> Effect {
-        with_usage_type!(job.check.quota().algorithm, U => match self.is_usual(slot, job.check) {
-            true => self.apply_as::<U, true>(slot, job),
-            false => self.apply_as::<U, false>(slot, job),
+    pub(super) fn apply(&mut self, slot: &mut Slot, arguments: Arguments<'_>) -> Effect {
+        with_usage_type!(arguments.check.quota().algorithm, U => match self.is_usual(slot, arguments.check) {
+            true => self.apply_as::<U, true>(slot, arguments),
+            false => self.apply_as::<U, false>(slot, arguments),
         })
     }
 
     /// [`apply`](Self::apply) for the [usual](Self::is_usual) check of a bucket.
     #[inline(always)]
-    pub(super) fn apply_to_usual_bucket(&mut self, slot: &mut Slot, job: Job<'_>) {
-        self.apply_as::<TokenBucket, true>(slot, job);
+    pub(super) fn apply_to_usual_bucket(&mut self, slot: &mut Slot, arguments: Arguments<'_>) {
+        self.apply_as::<TokenBucket, true>(slot, arguments);
     }
 
     /// How much a client would gain if the counter were forgotten, from 0 to 1. `None` if it has
@@ -163,9 +163,9 @@ impl Storage {
     fn apply_as<U: Stored, const IS_USUAL: bool>(
         &mut self,
         slot: &mut Slot,
-        job: Job<'_>,
+        arguments: Arguments<'_>,
     ) -> Effect {
-        let Job { check, judged, now, budget, status } = job;
+        let Arguments { check, judged, now, budget, status } = arguments;
         let check = &Check { wants_receipt: !IS_USUAL && check.wants_receipt, ..*check };
         let last_quota = if IS_USUAL { *check.quota() } else { *self.quota(slot) };
         let mut counter = self.load::<U>(slot, slot.extension.filter(|_| !IS_USUAL), &last_quota);

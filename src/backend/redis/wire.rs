@@ -35,8 +35,8 @@ impl<'a> Request<'a> {
         let mut program = Program::expecting(jobs.len());
         for run in jobs.chunk_by(Job::is_repeated_by) {
             match &run[0].steps[..] {
-                [step] if run.len() > 1 => program.push(step, Kind::Repeat(run.len() as u16)),
-                [step] => program.push(step, Kind::of(step, Kind::Decide)),
+                [step] if run.len() > 1 => program.push(step, Opcode::Repeat(run.len() as u16)),
+                [step] => program.push(step, Opcode::of(step, Opcode::Decide)),
                 steps => program.push_together(steps),
             }
         }
@@ -50,7 +50,7 @@ impl<'a> Request<'a> {
 
 /// What the script does with a check.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum Opcode {
     /// Judges and applies a request's only check.
     Decide,
     /// Changes nothing, and has no reply. A denial denies the whole request.
@@ -66,7 +66,7 @@ enum Kind {
     Renew,
 }
 
-impl Kind {
+impl Opcode {
     fn of(step: &Step, if_judged: Self) -> Self {
         match step.check.op {
             Op::Take { .. } | Op::Peek { .. } => if_judged,
@@ -95,7 +95,7 @@ impl Kind {
 
 #[derive(Clone, Copy, PartialEq)]
 struct Action {
-    kind: Kind,
+    kind: Opcode,
     quota: u16,
     need: u64,
     /// The units to take or give back, or the length of a pause.
@@ -126,18 +126,18 @@ impl<'a> Program<'a> {
 
     /// All are judged before any is applied, so that a denial by one charges none.
     fn push_together(&mut self, steps: &'a [Step]) {
-        for step in steps.iter().filter(|step| Kind::of(step, Kind::Apply) == Kind::Apply) {
+        for step in steps.iter().filter(|step| Opcode::of(step, Opcode::Apply) == Opcode::Apply) {
             self.push(
                 step,
-                if step.check.limit.shadow { Kind::JudgeInShadow } else { Kind::Judge },
+                if step.check.limit.shadow { Opcode::JudgeInShadow } else { Opcode::Judge },
             );
         }
-        steps.iter().for_each(|step| self.push(step, Kind::of(step, Kind::Apply)));
+        steps.iter().for_each(|step| self.push(step, Opcode::of(step, Opcode::Apply)));
     }
 
-    fn push(&mut self, step: &'a Step, kind: Kind) {
+    fn push(&mut self, step: &'a Step, kind: Opcode) {
         let check = step.check.as_check();
-        let only_judges = matches!(kind, Kind::Judge | Kind::JudgeInShadow);
+        let only_judges = matches!(kind, Opcode::Judge | Opcode::JudgeInShadow);
         let lockout = if only_judges { 0 } else { check.lockout() };
         let amount = match check.op {
             Op::Refund { units, .. } => units,
@@ -148,7 +148,7 @@ impl<'a> Program<'a> {
         let action = Action { kind, quota, need: check.op.need(), amount };
         let key = self.keys.number(&step.redis_key);
         let lease = check.quota().is_in_flight().then(|| check.lease.copied().unwrap_or_default());
-        let may_extend = kind == Kind::Decide && lease.is_none();
+        let may_extend = kind == Opcode::Decide && lease.is_none();
         match self.instructions.last_mut() {
             Some(last) if may_extend && last.action == action && last.last_key + 1 == key => {
                 last.last_key = key;
@@ -159,7 +159,7 @@ impl<'a> Program<'a> {
         }
     }
 
-    fn has_kind(&self, is_wanted: impl Fn(Kind) -> bool) -> bool {
+    fn has_kind(&self, is_wanted: impl Fn(Opcode) -> bool) -> bool {
         self.instructions.iter().any(|instruction| is_wanted(instruction.action.kind))
     }
 
@@ -172,8 +172,8 @@ impl<'a> Program<'a> {
             uses(Algorithm::SlidingLog),
             uses(Algorithm::InFlight),
             self.quotas.in_order.iter().any(|&(_, lockout)| lockout > 0)
-                || self.has_kind(|kind| matches!(kind, Kind::Refund(_) | Kind::Pause)),
-            self.has_kind(|kind| matches!(kind, Kind::Repeat(_))),
+                || self.has_kind(|kind| matches!(kind, Opcode::Refund(_) | Opcode::Pause)),
+            self.has_kind(|kind| matches!(kind, Opcode::Repeat(_))),
         ]
     }
 
@@ -202,8 +202,8 @@ impl Instruction {
         [self.first_key, self.last_key, quota].into_iter().for_each(|it| bytes.put_u16_le(it));
         put_numbers(bytes, [need, amount].map(|units| units.min(MAX_USED + 1)));
         match kind {
-            Kind::Repeat(count) => bytes.put_u16_le(count),
-            Kind::Refund(ticket) => {
+            Opcode::Repeat(count) => bytes.put_u16_le(count),
+            Opcode::Refund(ticket) => {
                 bytes.put_u32_le(ticket.generation);
                 put_numbers(bytes, [ticket.at, ticket.total]);
             }

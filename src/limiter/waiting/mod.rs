@@ -4,13 +4,13 @@
 //! and its wait has passed. Booking a time ahead would admit too many under several limits, and
 //! would leave a debt when its caller gave up.
 
+mod applicant;
 mod queues;
-mod request;
 
 use std::time::Duration;
 
+use applicant::Applicant;
 pub(super) use queues::{Caps, Queues};
-use request::Request;
 
 use super::{Admission, Limiter};
 use crate::clock::{self, Micros};
@@ -119,9 +119,9 @@ impl Limiter {
         checks: &[Check<'_>],
         max_waits: &[Micros],
     ) -> (Vec<Status>, Micros) {
-        let mut request = Request::new(self, checks, max_waits);
-        let statuses = request.run().await;
-        let waited = request.waited();
+        let mut applicant = Applicant::new(self, checks, max_waits);
+        let statuses = applicant.run().await;
+        let waited = applicant.waited();
         if waited > 0 {
             self.0.observer.waited(waited, counter::admits(&statuses));
         }

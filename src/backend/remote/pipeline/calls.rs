@@ -9,7 +9,7 @@ use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::driver::{Disconnected, Driver, Reply, Request};
-use super::job::{Job, Kind, Waiter};
+use super::job::{Caller, Job, JobKind};
 use crate::backend::remote::{Failure, Records};
 
 /// A call outlasts its callers' deadline by this, because a backend that stalls may drop the commands
@@ -23,7 +23,7 @@ pub(super) struct Calls {
     deadline: Duration,
     running: FuturesUnordered<BoxFuture<'static, (u64, Vec<Request>, Ending)>>,
     /// In the order they were sent.
-    calls: VecDeque<(Call, Vec<Waiter>)>,
+    calls: VecDeque<(Call, Vec<Caller>)>,
     next_number: u64,
 }
 
@@ -35,7 +35,7 @@ pub(super) struct Call {
     pub(super) ahead: usize,
     /// Its connection has been given up, so it takes no room and says nothing of the partition.
     pub(super) is_abandoned: bool,
-    /// When the first of its waiters must be told.
+    /// When the first of its callers must be told.
     expires: Option<Instant>,
 }
 
@@ -66,8 +66,8 @@ impl Calls {
     }
 
     pub(super) fn start(&mut self, driver: Arc<impl Driver>, partition: usize, batch: Vec<Job>) {
-        let (requests, waiters): (Vec<_>, Vec<_>) =
-            batch.into_iter().map(|job| (job.request, job.waiter)).unzip();
+        let (requests, callers): (Vec<_>, Vec<_>) =
+            batch.into_iter().map(|job| (job.request, job.caller)).unzip();
         let (number, sent, time_limit) = (self.next_number, Instant::now(), self.deadline + GRACE);
         let call = Call {
             number,
@@ -75,10 +75,10 @@ impl Calls {
             checks: requests.iter().map(Request::len).sum(),
             ahead: self.in_flight().checks,
             is_abandoned: false,
-            expires: waiters.iter().map(|waiter| waiting_since(waiter, sent) + self.deadline).min(),
+            expires: callers.iter().map(|caller| waiting_since(caller, sent) + self.deadline).min(),
         };
         self.next_number += 1;
-        self.calls.push_back((call, waiters));
+        self.calls.push_back((call, callers));
         let run = async move {
             let ending = tokio::time::timeout(time_limit, driver.run(partition, &requests)).await;
             (number, requests, ending.ok())
@@ -94,9 +94,9 @@ impl Calls {
             return Poll::Pending;
         };
         let position = self.calls.partition_point(|(call, _)| call.number < number);
-        let (call, waiters) = self.calls.remove(position).expect("a running call is listed");
-        let jobs = requests.into_iter().zip(waiters);
-        Poll::Ready((call, jobs.map(|(request, waiter)| Job { request, waiter }), ending))
+        let (call, callers) = self.calls.remove(position).expect("a running call is listed");
+        let jobs = requests.into_iter().zip(callers);
+        Poll::Ready((call, jobs.map(|(request, caller)| Job { request, caller }), ending))
     }
 
     pub(super) fn abandon(&mut self) {
@@ -107,16 +107,16 @@ impl Calls {
         self.calls.iter().filter_map(|(call, _)| call.expires).min()
     }
 
-    /// Fails the waiters whose time is up. Their calls go on.
+    /// Fails the callers whose time is up. Their calls go on.
     pub(super) fn expire(&mut self, now: Instant, failure: &Failure, records: &Records) {
         let due =
             self.calls.iter_mut().filter(|(call, _)| call.expires.is_some_and(|at| at <= now));
-        for (call, waiters) in due {
+        for (call, callers) in due {
             call.expires = None;
-            for waiter in waiters.iter_mut().filter(|waiter| waiter.is_waiting()) {
-                let expires = waiting_since(waiter, call.sent) + self.deadline;
+            for caller in callers.iter_mut().filter(|caller| caller.is_waiting()) {
+                let expires = waiting_since(caller, call.sent) + self.deadline;
                 if expires <= now {
-                    waiter.fail(failure, records);
+                    caller.fail(failure, records);
                 } else {
                     call.expires = Some(call.expires.map_or(expires, |first| first.min(expires)));
                 }
@@ -126,9 +126,9 @@ impl Calls {
 }
 
 /// A settlement may queue for any time.
-fn waiting_since(waiter: &Waiter, sent: Instant) -> Instant {
-    match waiter.kind {
-        Kind::Decision => waiter.submitted,
-        Kind::Settlement { .. } => sent,
+fn waiting_since(caller: &Caller, sent: Instant) -> Instant {
+    match caller.kind {
+        JobKind::Decision => caller.submitted,
+        JobKind::Settlement { .. } => sent,
     }
 }

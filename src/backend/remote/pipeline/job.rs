@@ -11,20 +11,20 @@ use crate::counter::{Check, Checks, Op, OwnedCheck};
 
 pub(crate) struct Job {
     pub(super) request: Request,
-    pub(super) waiter: Waiter,
+    pub(super) caller: Caller,
 }
 
-pub(super) struct Waiter {
+pub(super) struct Caller {
     pub(super) submitted: Instant,
-    pub(super) kind: Kind,
+    pub(super) kind: JobKind,
     checks: usize,
-    /// `None` once the waiter has been told.
+    /// `None` once the caller has been told.
     sender: Option<oneshot::Sender<Answers>>,
     flush_guard: Option<FlushGuard>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum JobKind {
     Decision,
     Settlement {
         /// How many were merged into this one, itself included.
@@ -43,7 +43,7 @@ impl Job {
     ) -> (Self, Pending) {
         let outlives_its_caller = |check: &Check<'_>| check.wants_receipt || is_charge(check.op);
         let guard = checks.iter().any(outlives_its_caller).then(|| records.unflushed.guard());
-        Self::new(checks, Kind::Decision, submitted, guard)
+        Self::new(checks, JobKind::Decision, submitted, guard)
     }
 
     pub(super) fn settlement(
@@ -53,19 +53,19 @@ impl Job {
     ) -> (Self, Pending) {
         // A lease that fails is sent again, and so is not lost.
         let count = u64::from(check.op != Op::Renew);
-        Self::new(&[check], Kind::Settlement { count, voids_denials }, Instant::now(), guard)
+        Self::new(&[check], JobKind::Settlement { count, voids_denials }, Instant::now(), guard)
     }
 
     fn new(
         checks: &[Check<'_>],
-        kind: Kind,
+        kind: JobKind,
         submitted: Instant,
         flush_guard: Option<FlushGuard>,
     ) -> (Self, Pending) {
         let (sender, pending) = oneshot::channel();
         let request = checks.iter().map(|check| check.into_owned()).collect();
         let (checks, sender) = (checks.len(), Some(sender));
-        (Self { request, waiter: Waiter { submitted, kind, checks, sender, flush_guard } }, pending)
+        (Self { request, caller: Caller { submitted, kind, checks, sender, flush_guard } }, pending)
     }
 
     pub(crate) fn checks(&self) -> Checks<'_> {
@@ -79,13 +79,13 @@ impl Job {
 
     /// Whether its caller has left, and it need not be sent.
     pub(super) fn is_withdrawn(&self) -> bool {
-        self.waiter.has_left() && !self.is_charge()
+        self.caller.has_left() && !self.is_charge()
     }
 
     /// Ends a job that was sent. Returns the refunds that are due if its caller has left.
     #[must_use]
     pub(super) fn finish(mut self, answers: Answers, records: &Records) -> Vec<Job> {
-        if let Kind::Settlement { count, voids_denials } = self.waiter.kind {
+        if let JobKind::Settlement { count, voids_denials } = self.caller.kind {
             // A check may have overtaken the settlement, and been denied.
             if voids_denials {
                 records.denials.forget(self.request[0].as_check().counter());
@@ -94,7 +94,7 @@ impl Job {
                 records.monitor.settlements_lost(count, failure.clone().into());
             }
         }
-        let Some(sender) = self.waiter.sender.take() else { return Vec::new() };
+        let Some(sender) = self.caller.sender.take() else { return Vec::new() };
         let Err(answers) = sender.send(answers) else { return Vec::new() };
         let refunds = answer::refunds_if_cancelled(&self.checks(), &answers).into_iter();
         refunds.map(|refund| self.followed_by(refund)).collect()
@@ -104,22 +104,22 @@ impl Job {
     /// since no fallback will count it.
     #[must_use]
     pub(super) fn refuse(mut self, failure: &Failure, records: &Records) -> Option<Job> {
-        if let Kind::Settlement { count, .. } = self.waiter.kind {
+        if let JobKind::Settlement { count, .. } = self.caller.kind {
             records.monitor.settlements_lost(count, failure.clone().into());
-        } else if self.waiter.has_left() {
+        } else if self.caller.has_left() {
             return self.is_charge().then(|| self.followed_by(self.request[0].as_check()));
         }
-        self.waiter.fail(failure, records);
+        self.caller.fail(failure, records);
         None
     }
 
     fn followed_by(&self, check: Check<'_>) -> Job {
         let settlement = Check { wants_receipt: false, ..check };
-        Self::settlement(settlement, true, self.waiter.flush_guard.clone()).0
+        Self::settlement(settlement, true, self.caller.flush_guard.clone()).0
     }
 }
 
-impl Waiter {
+impl Caller {
     pub(super) fn is_waiting(&self) -> bool {
         self.sender.as_ref().is_some_and(|sender| !sender.is_closed())
     }
@@ -128,10 +128,10 @@ impl Waiter {
         self.sender.as_ref().is_some_and(oneshot::Sender::is_closed)
     }
 
-    /// Tells the waiter, if it is still there, not to wait any longer.
+    /// Tells the caller, if it is still there, not to wait any longer.
     pub(super) fn fail(&mut self, failure: &Failure, records: &Records) {
         if let Some(sender) = self.sender.take_if(|sender| !sender.is_closed()) {
-            if matches!((self.kind, failure), (Kind::Decision, Failure::Overloaded)) {
+            if matches!((self.kind, failure), (JobKind::Decision, Failure::Overloaded)) {
                 records.monitor.request_shed();
             }
             let _it_may_have_just_left = sender.send(failure.for_each_of(self.checks));

@@ -5,18 +5,18 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::job::{Job, Kind};
+use super::job::{Job, JobKind};
 use super::settlements::Settlements;
 use crate::backend::remote::{Failure, Records, Settling};
 use crate::error::Error;
 
 pub(super) struct Queue {
     max_decisions: usize,
-    state: Mutex<State>,
+    state: Mutex<Contents>,
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct Contents {
     /// The oldest first.
     decisions: VecDeque<Job>,
     settlements: Settlements,
@@ -39,12 +39,12 @@ impl Queue {
     /// it joins another.
     pub(super) fn push(&self, job: Job, settling: Option<&mut Settling>, records: &Records) {
         let mut state = self.state();
-        let failure = match (&state.outage, job.waiter.kind) {
+        let failure = match (&state.outage, job.caller.kind) {
             (Some(error), _) => Some(Failure::Down(error.clone())),
-            (None, Kind::Decision) => {
+            (None, JobKind::Decision) => {
                 (state.decisions.len() >= self.max_decisions).then_some(Failure::Overloaded)
             }
-            (None, Kind::Settlement { .. }) => match (state.settlements.merge(&job), settling) {
+            (None, JobKind::Settlement { .. }) => match (state.settlements.merge(&job), settling) {
                 (Some(merged), settling) => {
                     return settling.into_iter().for_each(|it| *it = merged.clone());
                 }
@@ -94,12 +94,12 @@ impl Queue {
         wake_if_due(state);
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, Contents> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn wake_if_due(mut state: MutexGuard<'_, State>) {
+fn wake_if_due(mut state: MutexGuard<'_, Contents>) {
     let (waiting, is_closed) = (state.len(), state.is_closed);
     let sleeper = state.sleeper.take_if(|(_, length)| is_closed || waiting >= *length);
     drop(state);
@@ -108,18 +108,18 @@ fn wake_if_due(mut state: MutexGuard<'_, State>) {
     }
 }
 
-impl State {
+impl Contents {
     pub(super) fn len(&self) -> usize {
         self.decisions.len() + self.settlements.len()
     }
 
     pub(super) fn oldest_decision(&self) -> Option<Instant> {
-        self.decisions.front().map(|job| job.waiter.submitted)
+        self.decisions.front().map(|job| job.caller.submitted)
     }
 
     /// A later part of a request is as old as the request, and so goes ahead of newer ones.
     fn insert_decision(&mut self, job: Job) {
-        let is_ahead = |other: &Job| other.waiter.submitted <= job.waiter.submitted;
+        let is_ahead = |other: &Job| other.caller.submitted <= job.caller.submitted;
         if self.decisions.back().is_none_or(is_ahead) {
             self.decisions.push_back(job);
         } else {
@@ -129,7 +129,7 @@ impl State {
 
     /// Takes the decisions that have waited for `time` or longer.
     pub(super) fn take_older_than(&mut self, time: Duration, now: Instant) -> Vec<Job> {
-        let old = self.decisions.partition_point(|job| job.waiter.submitted + time <= now);
+        let old = self.decisions.partition_point(|job| job.caller.submitted + time <= now);
         self.decisions.drain(..old).collect()
     }
 
@@ -144,7 +144,7 @@ impl State {
         while taken < checks {
             let is_settlement_next = match (self.settlements.front(), self.oldest_decision()) {
                 (Some(_), decision @ Some(_)) if decision < overdue && taken >= checks / 2 => false,
-                (Some(settlement), Some(decision)) => settlement.waiter.submitted <= decision,
+                (Some(settlement), Some(decision)) => settlement.caller.submitted <= decision,
                 (settlement, _) => settlement.is_some(),
             };
             let job = if is_settlement_next {
@@ -164,9 +164,9 @@ impl State {
     /// Returns a batch that was not sent after all.
     pub(super) fn put_back(&mut self, batch: impl DoubleEndedIterator<Item = Job>) {
         for job in batch.rev() {
-            match job.waiter.kind {
-                Kind::Decision => self.decisions.push_front(job),
-                Kind::Settlement { .. } => self.settlements.push_front(job),
+            match job.caller.kind {
+                JobKind::Decision => self.decisions.push_front(job),
+                JobKind::Settlement { .. } => self.settlements.push_front(job),
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::job::{Job, Kind};
+use super::job::{Job, JobKind};
 use crate::backend::remote::Settling;
 use crate::counter::Op;
 use crate::identity::Fingerprint;
@@ -43,7 +43,7 @@ impl Settlements {
             return None;
         }
         check.op = Op::charge(check.op.take().saturating_add(more.op.take()));
-        if let Kind::Settlement { count, .. } = &mut job.waiter.kind {
+        if let JobKind::Settlement { count, .. } = &mut job.caller.kind {
             *count += 1;
         }
         Some(settling.clone())

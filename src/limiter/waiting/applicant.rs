@@ -21,7 +21,7 @@ const LONGEST_POLL: Micros = 100 * MILLISECOND;
 /// For each check, the units that older requests wait for on its counter, if any do.
 type Ahead = SmallVec<[Option<u64>; 2]>;
 
-pub(super) struct Request<'a> {
+pub(super) struct Applicant<'a> {
     limiter: &'a Limiter,
     checks: &'a [Check<'a>],
     max_waits: &'a [Micros],
@@ -33,7 +33,7 @@ pub(super) struct Request<'a> {
 }
 
 /// What follows from one round of asking.
-enum Step {
+enum Next {
     Done(Vec<Status>),
     /// In the queue of the check at `index`, and as its head until a time.
     Wait {
@@ -42,7 +42,7 @@ enum Step {
     },
 }
 
-impl<'a> Request<'a> {
+impl<'a> Applicant<'a> {
     pub(super) fn new(
         limiter: &'a Limiter,
         checks: &'a [Check<'a>],
@@ -63,8 +63,8 @@ impl<'a> Request<'a> {
     pub(super) async fn run(&mut self) -> Vec<Status> {
         loop {
             let (index, until) = match self.ask().await {
-                Step::Done(statuses) => return statuses,
-                Step::Wait { index, until } => (index, until),
+                Next::Done(statuses) => return statuses,
+                Next::Wait { index, until } => (index, until),
             };
             if !self.join(index) || matches!(self.sleep(index, until).await, Wake::TooLate) {
                 return Box::pin(self.turn_away(index)).await;
@@ -73,14 +73,14 @@ impl<'a> Request<'a> {
     }
 
     /// Asks for admission or, while older requests wait on a counter, only how things stand.
-    async fn ask(&mut self) -> Step {
+    async fn ask(&mut self) -> Next {
         let ahead = self.ahead();
         let behind = ahead.iter().position(Option::is_some);
         // A newcomer takes its place first, or a later one might pass it while it asks.
         if let Some(index) = behind.filter(|_| !self.place.is_queued())
             && !self.join(index)
         {
-            return Step::Done(Box::pin(self.turn_away(index)).await);
+            return Next::Done(Box::pin(self.turn_away(index)).await);
         }
         let asked = if self.has_asked { self.clock().steady_now() } else { self.arrived };
         let statuses = self.statuses(behind.map(|_| &ahead)).await;
@@ -93,7 +93,7 @@ impl<'a> Request<'a> {
                 Verdict::Wait(_) if status.quota.is_in_flight() => {
                     let wait = status.locked_for();
                     if is_locked_out || asked + wait.max(1) > self.deadline(index) {
-                        return Step::Done(Box::pin(self.refuse(statuses)).await);
+                        return Next::Done(Box::pin(self.refuse(statuses)).await);
                     }
                     longest = longest.max(Some((wait, index)));
                 }
@@ -102,16 +102,16 @@ impl<'a> Request<'a> {
                 {
                     longest = longest.max(Some((wait, index)));
                 }
-                _ => return Step::Done(Box::pin(self.refuse(statuses)).await),
+                _ => return Next::Done(Box::pin(self.refuse(statuses)).await),
             }
         }
         match longest {
             Some((0, index)) if self.checks[index].quota().is_in_flight() => {
-                Step::Wait { index, until: self.next_poll().min(self.deadline(index)) }
+                Next::Wait { index, until: self.next_poll().min(self.deadline(index)) }
             }
             // Counted from the asking, so that the next question reaches a remote backend on time.
-            Some((wait, index)) => Step::Wait { index, until: asked + wait },
-            None => Step::Done(statuses),
+            Some((wait, index)) => Next::Wait { index, until: asked + wait },
+            None => Next::Done(statuses),
         }
     }
 
@@ -241,12 +241,12 @@ impl<'a> Request<'a> {
 
 /// [`Limiter::ask`] with its lists on the heap, where a sleeping request holds no room for them.
 async fn answers(limiter: &Limiter, checks: &[Check<'_>]) -> Vec<Status> {
-    let pending = {
+    let unasked = {
         let mut statuses = Statuses::new();
         match limiter.start(checks, &mut statuses) {
             None => return statuses.to_vec(),
-            Some(pending) => pending,
+            Some(unasked) => unasked,
         }
     };
-    Box::pin(limiter.finish(checks, pending)).await.into_vec()
+    Box::pin(limiter.finish(checks, unasked)).await.into_vec()
 }
