@@ -15,7 +15,7 @@ use clap::{Parser, ValueEnum};
 use tokio::time::Instant;
 use tower_quota::key::{self, Extractor, Proxies};
 use tower_quota::{Admission, Algorithm, Count, HeaderStyle, Limiter, MemoryBackend, OnFailure};
-use tower_quota::{LimiterBuilder, Quota, RateLimitLayer, RedisBackend, Rule};
+use tower_quota::{LimiterBuilder, ManualClock, Quota, RateLimitLayer, RedisBackend, Rule};
 
 type Fallible<T> = Result<T, Box<dyn Error>>;
 
@@ -87,6 +87,9 @@ struct Flags {
     /// How long Redis keeps a silent replica's requests in flight
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration, allow_hyphen_values = true)]
     lease: Duration,
+    /// Decide by a clock that stands at this instant, such as 2027-01-31T09:30:00Z
+    #[arg(long, value_name = "INSTANT", value_parser = standing_clock)]
+    now: Option<ManualClock>,
     /// Count and report, but never refuse
     #[arg(long)]
     shadow: bool,
@@ -185,8 +188,13 @@ fn limiter(flags: &Flags) -> Fallible<Limiter> {
         (_, Some(url), _) => RedisBackend::builder(url).sharded(),
         (.., Some(master)) => RedisBackend::sentinel(&flags.redis_sentinel, master),
         _ if !flags.redis_cluster.is_empty() => RedisBackend::cluster(&flags.redis_cluster),
-        _ => return Ok(build(Limiter::builder(MemoryBackend::new().max_keys(max_keys)))),
+        _ => {
+            let memory = MemoryBackend::new().max_keys(max_keys);
+            let memory = flags.now.iter().cloned().fold(memory, MemoryBackend::clock);
+            return Ok(build(Limiter::builder(memory)));
+        }
     };
+    let redis = flags.now.iter().cloned().fold(redis, |redis, clock| redis.clock(clock));
     let policy = match flags.on_failure {
         Policy::Local => OnFailure::local(),
         Policy::Allow => OnFailure::allow(),
@@ -250,6 +258,18 @@ fn duration(text: &str) -> Result<Duration, String> {
     let short = (text.len() <= 24).then(|| text.to_lowercase());
     let duration = short.and_then(|text| humantime::parse_duration(&text).ok());
     duration.ok_or_else(|| "write it like 2s or 15m".into())
+}
+
+fn standing_clock(text: &str) -> Result<ManualClock, String> {
+    let instant = text.trim().parse::<jiff::Timestamp>();
+    let instant =
+        instant.map_err(|_| "write a date, a time and an offset: 2027-01-31T09:30:00Z")?;
+    let clock = ManualClock::new();
+    clock.set(instant.into());
+    // The clock stops at the ends of its range.
+    let shown = jiff::Timestamp::try_from(clock.now());
+    let is_in_range = shown.is_ok_and(|shown| shown.as_microsecond() == instant.as_microsecond());
+    is_in_range.then_some(clock).ok_or_else(|| "the clock runs from 1970 to 2112".into())
 }
 
 /// A number too large to hold is the largest cost, and not the default one.

@@ -89,9 +89,7 @@ mod response;
 #[cfg(feature = "test-util")]
 pub mod test_util;
 
-pub use backend::{Backend, MemoryBackend};
-#[cfg(feature = "redis")]
-pub use backend::{RedisBackend, RedisBuilder, RedisCredentials};
+pub use backend::*;
 pub use clock::{Clock, ManualClock};
 pub use decision::{Decision, Denial, Outcome, Verdict};
 pub use error::Error;
@@ -101,7 +99,7 @@ pub use layer::{RateLimit, RateLimitLayer, RateLimitLayerBuilder, ResponseBody, 
 pub use limit::{Charge, Limit, OnFailure};
 pub use limiter::{Admission, Health, Hold, Limiter, LimiterBuilder, Meter, Receipt, Settlement};
 pub use pace::{Pace, PaceLayer};
-pub use quota::{Algorithm, Quota};
+pub use quota::*;
 pub use response::{HeaderStyle, Refusal, ResponseStatus};
 
 /// Lets the fuzzer reach the reader of Redis's replies.
@@ -121,11 +119,14 @@ mod manual {
     pages! {
         readme: "../README.md",
         algorithms: "../docs/algorithms.md",
+        calendar: "../docs/calendar.md",
         in_flight: "../docs/in-flight.md",
         keys: "../docs/keys.md",
         operations: "../docs/operations.md",
         recipes: "../docs/recipes.md",
         responses: "../docs/responses.md",
+        stores: "../docs/stores.md",
+        postgres: "../docs/postgres.md",
         waiting: "../docs/waiting.md",
         tower_governor: "../docs/tower-governor.md",
     }

@@ -102,8 +102,7 @@ fn by_limit(redis: &Redis) {
         }
     };
     let [large, small] = medians(ROUNDS, [&mut nearly_full(10_000), &mut nearly_full(10)]);
-    // The same work, so the target allows for noise.
-    table::row("Redis, 10,000 in flight", Unit::PerSecond, large, ("10 in flight", small), 0.9);
+    table::row("Redis, 10,000 in flight", Unit::PerSecond, large, ("10 in flight", small), 1.0);
 }
 
 fn while_renewing(redis: &Redis) {

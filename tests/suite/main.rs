@@ -4,6 +4,7 @@
 mod support;
 
 mod api;
+mod calendar;
 mod conformance;
 mod denial_cache;
 mod examples;

@@ -28,6 +28,7 @@ macro_rules! on_every_backend {
 }
 
 mod algorithms;
+mod calendar;
 mod direct_calls;
 mod in_flight;
 mod model;

@@ -1,0 +1,1 @@
+//! Calendar quotas: their text, and their windows.

@@ -1,0 +1,1 @@
+//! Calendar quotas on every backend.
