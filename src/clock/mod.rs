@@ -25,7 +25,7 @@ pub(crate) fn micros(duration: Duration) -> Micros {
     Micros::try_from(duration.as_nanos().div_ceil(1_000)).unwrap_or(Micros::MAX)
 }
 
-fn since_epoch(time: SystemTime) -> Micros {
+pub(crate) fn since_epoch(time: SystemTime) -> Micros {
     let elapsed = time.duration_since(UNIX_EPOCH).unwrap_or_default();
     elapsed.as_micros().min(LATEST.into()) as Micros
 }
@@ -76,9 +76,8 @@ impl Clock {
         self.manual.is_none()
     }
 
-    /// How much longer than its use a Redis key is kept, since Redis expires it by its own clock.
+    /// How much longer than its use a value is kept, since its backend expires it by its own clock.
     /// Replicas' clocks differ a little, and a manual one stands still while a test runs.
-    #[cfg(feature = "redis")]
     pub(crate) fn expiry_margin(&self) -> Micros {
         if self.manual.is_some() { 10 * MINUTE } else { SECOND }
     }

@@ -31,7 +31,6 @@ pub(crate) struct Grant {
 /// later epoch replaces them, and an earlier one changes nothing. So a lease can be lost, repeated or
 /// overtaken, and the next one puts the count right.
 #[derive(Clone, Copy, Debug, Default)]
-#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote backend is built"))]
 pub(crate) struct Lease {
     pub(crate) holder: u64,
     /// How long the backend is to keep it. 0 removes it.

@@ -4,7 +4,6 @@
 //! that changes a [`Counter`]. What a caller is told is computed only here, for every backend.
 
 mod backlog;
-#[cfg(feature = "redis")]
 pub(crate) mod bytes;
 mod check;
 mod fixed_window;

@@ -33,6 +33,18 @@ impl SlidingLog {
         self.entries.len()
     }
 
+    /// Each entry's instant and units, oldest first.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (Micros, u64)> {
+        let units = |index| self.units_from(index) - self.units_from(index + 1);
+        self.entries.iter().enumerate().map(move |(index, entry)| (entry.at, units(index)))
+    }
+
+    /// Adds an entry, which must be later than every other.
+    pub(crate) fn push(&mut self, at: Micros, units: u64) {
+        self.entries.push_back(Entry { at, before: self.total });
+        self.total = self.total.wrapping_add(units);
+    }
+
     fn first_live(&self, period: Micros, at: Micros) -> usize {
         self.entries.partition_point(|entry| entry.at + period <= at)
     }

@@ -99,7 +99,7 @@ impl RedisDriver {
         if self.deployment.cluster().is_some() {
             return Ok(());
         }
-        let Settings { prefix, is_sharded, .. } = &self.settings;
+        let (prefix, is_sharded) = (&self.settings.prefix, &self.settings.is_sharded);
         let tags = if *is_sharded { HashTags::Same } else { HashTags::Different };
         let together = routing::stay_together(tags, node, prefix, self.caller().time_limit()).await;
         let together = match together {
