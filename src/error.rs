@@ -12,9 +12,9 @@ type Cause = Box<dyn std::error::Error + Send + Sync>;
 /// ```
 /// use tower_quota::Quota;
 ///
-/// let error = "100/month".parse::<Quota>().unwrap_err();
+/// let error = "1,000/hour".parse::<Quota>().unwrap_err();
 /// assert!(error.is_invalid());
-/// assert!(error.to_string().contains("100/30d"));
+/// assert!(error.to_string().contains("1000/hour"));
 /// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);

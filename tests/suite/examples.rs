@@ -95,7 +95,7 @@ async fn the_playgrounds_flags_do_what_they_say() {
 #[test]
 fn the_playground_refuses_bad_flags_by_name() {
     for (flags, advice) in [
-        (&["--quota", "100/month"][..], "100/30d"),
+        (&["--quota", "1,000/hour"][..], "1000/hour"),
         (&["--quota", "1/h burst 5", "--algorithm", "sliding-log"], "only a token bucket"),
         (&["--algorithm", "leaky"], "token-bucket"),
         (&["--key", "cookie"], "header:x-api-key"),
