@@ -13,7 +13,7 @@ pub(crate) mod remote;
 #[cfg(feature = "test-util")]
 pub use faulty::FaultyBackend;
 pub use memory::MemoryBackend;
-pub(crate) use memory::{DEFAULT_MAX_KEYS, MemoryCounters};
+pub(crate) use memory::{DEFAULT_MAX_KEYS, Found, MemoryCounters};
 pub(crate) use sealed::{Built, Counters, IntoCounters};
 
 #[cfg(all(feature = "redis", fuzzing))]

@@ -24,6 +24,7 @@ thread_local! {
 /// A reading of the counter, and of both clocks just before it.
 #[derive(Clone, Copy)]
 struct Anchor {
+    ticker: &'static quanta::Clock,
     ticks: u64,
     wall_nanos: u64,
     steady_nanos: u64,
@@ -51,10 +52,10 @@ pub(crate) fn steady_lead() -> Micros {
 /// This thread's anchor, and the nanoseconds since.
 #[inline(always)]
 fn anchor() -> (Anchor, u64) {
-    let ticks = TICKER.raw();
     if let Some(anchor) = ANCHOR.get()
+        && let ticks = anchor.ticker.raw()
         && ticks >= anchor.ticks
-        && let elapsed @ ..BRIDGED_NANOS = TICKER.delta_as_nanos(anchor.ticks, ticks)
+        && let elapsed @ ..BRIDGED_NANOS = anchor.ticker.delta_as_nanos(anchor.ticks, ticks)
     {
         return (anchor, elapsed);
     }
@@ -64,6 +65,7 @@ fn anchor() -> (Anchor, u64) {
 /// If the thread is paused between any two readings, the anchor is behind and never ahead.
 #[cold]
 fn new_anchor() -> Anchor {
+    let ticker = &*TICKER;
     let mut steady = STEADY.lock().unwrap_or_else(PoisonError::into_inner);
     let before = Instant::now();
     let wall_nanos = since_epoch(SystemTime::now()) * 1_000;
@@ -73,7 +75,7 @@ fn new_anchor() -> Anchor {
     *steady = Some(Steady { nanos: steady_nanos, read_by: Instant::now() });
     LEAD.store((steady_nanos - wall_nanos) / 1_000, Relaxed);
     drop(steady);
-    let anchor = Anchor { ticks: TICKER.raw(), wall_nanos, steady_nanos };
+    let anchor = Anchor { ticker, ticks: ticker.raw(), wall_nanos, steady_nanos };
     ANCHOR.set(Some(anchor));
     anchor
 }

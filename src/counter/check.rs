@@ -100,6 +100,12 @@ impl<'a> Check<'a> {
         Self { limit, key, cost, op, wants_receipt: false, lease: None }
     }
 
+    /// The usual question.
+    #[inline]
+    pub(crate) fn one_unit(limit: &'a Limit, key: &'a Key) -> Self {
+        Self::new(limit, key, 1, Op::admit(1, false))
+    }
+
     /// The checks that admit these charges together.
     pub(crate) fn of_charges(charges: &'a [Charge]) -> Checks<'a> {
         let mut checks = Checks::new();

@@ -46,8 +46,10 @@ pub(crate) enum Origin {
 /// Whether a check fitted, and its counter as it stood afterwards.
 ///
 /// Most callers ask only whether it fitted. So this holds the raw counter, and divides only when
-/// what is used or a wait is read.
+/// what is used or a wait is read. The fields stay in this order: after padding, the quota would be
+/// copied in misaligned pieces, which the processor stalls on.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub(crate) struct Status {
     /// The quota that applied. In the fallback it is this replica's share.
     pub(crate) quota: Quota,

@@ -1,5 +1,7 @@
 //! Extractors of the client's address.
 
+use std::net::IpAddr;
+
 use super::{Extractor, Proxies};
 use crate::identity::{DEFAULT_IPV6_PREFIX, Key, Source};
 
@@ -38,7 +40,14 @@ pub fn client_network(proxies: Proxies, ipv6_prefix: u8) -> Extractor {
     let extractor = if proxies.trusts_any() {
         Extractor::new(move |request| Ok(proxies.client(request)?.map(|it| key_of(it.address))))
     } else {
-        Extractor::new(move |request| Ok(Some(key_of(proxies.peer_as_client(request)?))))
+        Extractor::in_place(move |request, key| {
+            // Apart, so that the usual key is built where it belongs, and not copied there.
+            match proxies.peer_as_client(request)? {
+                IpAddr::V4(address) => *key = address.into(),
+                address => *key = key_of(address),
+            }
+            Ok(true)
+        })
     };
     let extractor = extractor.with_source(Source::Address);
     if needs_peer { extractor.never_missing() } else { extractor }

@@ -27,10 +27,15 @@ impl Extractor {
     pub(super) fn new(
         extract: impl Fn(&Parts) -> Result<Option<Key>, NoPeer> + Send + Sync + 'static,
     ) -> Self {
-        let in_place = move |request: &Parts, key: &mut Key| {
+        Self::in_place(move |request, key| {
             Ok(extract(request)?.map(|found| *key = found).is_some())
-        };
-        Self { extract: Arc::new(in_place), fault: None, may_be_missing: true, sources: None }
+        })
+    }
+
+    pub(super) fn in_place(
+        extract: impl Fn(&Parts, &mut Key) -> Result<bool, NoPeer> + Send + Sync + 'static,
+    ) -> Self {
+        Self { extract: Arc::new(extract), fault: None, may_be_missing: true, sources: None }
     }
 
     pub(super) fn never_missing(self) -> Self {

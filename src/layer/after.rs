@@ -47,10 +47,15 @@ impl AfterResponse {
         self.extras.get_or_insert_default()
     }
 
+    #[inline]
+    pub(super) fn has_no_extras(&self) -> bool {
+        self.extras.is_none()
+    }
+
     /// Whether the response needs only [`add_headers`](Self::add_headers).
     #[inline]
     pub(super) fn is_plain<B>(&self, response: &Response<B>) -> bool {
-        self.extras.is_none() && response.extensions().is_empty()
+        self.has_no_extras() && response.extensions().is_empty()
     }
 
     #[inline]

@@ -10,6 +10,7 @@ mod counting;
 mod deferred;
 mod future;
 mod mistakes;
+mod plain;
 mod replaceable;
 mod routes;
 mod rule;

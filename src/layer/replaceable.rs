@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
 
 use arc_swap::{ArcSwap, Guard};
 
-use super::rules::Rules;
+use super::rules::{CheckedRule, Rules};
 use crate::limiter::{Claim, Limiter};
 
 /// Reading a swappable pointer costs as much as a lock, so a layer pays for that only once its
@@ -34,6 +34,12 @@ impl Replaceable {
             None => Loaded::First(&self.first),
             Some(replacement) => Loaded::Replacement(replacement.load()),
         }
+    }
+
+    /// The first rules' [plain](Rules::plain) one, until they are replaced.
+    #[inline]
+    pub(super) fn plain(&self) -> Option<&CheckedRule> {
+        self.first.plain().filter(|_| self.replacement.get().is_none())
     }
 
     pub(super) fn replace(&self, rules: Rules, limiter: &Limiter) {

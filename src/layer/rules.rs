@@ -30,7 +30,7 @@ pub(super) struct Match {
 
 impl Match {
     #[inline(always)]
-    pub(super) fn new(rule: usize) -> Self {
+    fn new(rule: usize) -> Self {
         Self { rule, key: Key::missing(), cost: 1, own_limit: None }
     }
 }
@@ -40,8 +40,9 @@ pub(super) struct Rules(Vec<CheckedRule>);
 
 #[derive(Debug)]
 pub(super) struct CheckedRule {
-    limit: Limit,
+    pub(super) limit: Limit,
     pub(super) options: Options,
+    is_plain: bool,
     mistakes: Mistakes,
 }
 
@@ -67,7 +68,8 @@ impl Rules {
                     quoted(name)
                 )));
             }
-            Ok(CheckedRule { mistakes: Mistakes::new(&limit, &options), limit, options })
+            let is_plain = options.are_plain() && !limit.quota.is_in_flight();
+            Ok(CheckedRule { mistakes: Mistakes::new(&limit, &options), is_plain, limit, options })
         };
         rules.into_iter().map(check).collect::<Result<_, _>>().map(Self)
     }
@@ -76,10 +78,13 @@ impl Rules {
         self.0.iter().map(|rule| &rule.limit)
     }
 
-    /// The rule, if there is just one.
+    /// The rule, if there is just one, and all that it does is to charge each request's key one unit.
     #[inline]
-    pub(super) fn only(&self) -> Option<&CheckedRule> {
-        if let [only] = &self.0[..] { Some(only) } else { None }
+    pub(super) fn plain(&self) -> Option<&CheckedRule> {
+        match &self.0[..] {
+            [only] if only.is_plain => Some(only),
+            _ => None,
+        }
     }
 
     pub(super) fn find_matches(
@@ -137,27 +142,13 @@ impl Rules {
 impl CheckedRule {
     /// Runs the hooks, and says whether the rule applies.
     #[inline(always)]
-    pub(super) fn fill(&self, request: &Parts, found: &mut Match) -> Result<bool, Refusal> {
-        let Self { limit, options, mistakes } = self;
-        if !options.routes.include(request) || !options.conditions.iter().all(|it| it(request)) {
+    fn fill(&self, request: &Parts, found: &mut Match) -> Result<bool, Refusal> {
+        let Self { limit, options, .. } = self;
+        if !options.routes.include(request)
+            || !options.conditions.iter().all(|it| it(request))
+            || !self.find_key(request, &mut found.key)?
+        {
             return Ok(false);
-        }
-        match options.key.fill(request, &mut found.key) {
-            Ok(true) => mistakes.saw_key(),
-            Ok(false) => {
-                mistakes.saw_no_key(limit, options.on_missing_key, request);
-                match options.on_missing_key {
-                    OnMissingKey::Share => {}
-                    OnMissingKey::Reject if !limit.shadow => {
-                        return Err(Refusal(Cause::MissingKey(limit.name.clone())));
-                    }
-                    OnMissingKey::Reject | OnMissingKey::Skip => return Ok(false),
-                }
-            }
-            Err(NoPeer) => {
-                mistakes.saw_no_peer(limit);
-                return if limit.shadow { Ok(false) } else { Err(Refusal(Cause::NoPeer)) };
-            }
         }
         if !options.exempt_keys.is_empty() && options.exempt_keys.contains(&found.key) {
             return Ok(false);
@@ -171,5 +162,31 @@ impl CheckedRule {
             found.cost = hook(request);
         }
         Ok(true)
+    }
+
+    /// Overwrites `key` if the request has one, and says whether the rule still applies.
+    #[inline(always)]
+    pub(super) fn find_key(&self, request: &Parts, key: &mut Key) -> Result<bool, Refusal> {
+        let Self { limit, options, mistakes, .. } = self;
+        match options.key.fill(request, key) {
+            Ok(true) => {
+                mistakes.saw_key();
+                Ok(true)
+            }
+            Ok(false) => {
+                mistakes.saw_no_key(limit, options.on_missing_key, request);
+                match options.on_missing_key {
+                    OnMissingKey::Share => Ok(true),
+                    OnMissingKey::Reject if !limit.shadow => {
+                        Err(Refusal(Cause::MissingKey(limit.name.clone())))
+                    }
+                    OnMissingKey::Reject | OnMissingKey::Skip => Ok(false),
+                }
+            }
+            Err(NoPeer) => {
+                mistakes.saw_no_peer(limit);
+                if limit.shadow { Ok(false) } else { Err(Refusal(Cause::NoPeer)) }
+            }
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! A request's way from its head, through the rules and the limiter, to what happens to it.
 
-use std::{slice, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -9,6 +9,7 @@ use http::{Response, request::Parts};
 use super::after::AfterResponse;
 use super::config::Config;
 use super::counting::{Counted, Counting};
+use super::plain;
 use super::rules::{Match, Matches, Rules};
 use crate::clock::Micros;
 use crate::counter::{self, Check, Status, Statuses};
@@ -41,31 +42,15 @@ pub(super) fn at_once(
     if config.skips(request) {
         return Ok(());
     }
-    let rules = config.rules.load();
-    match (rules.only(), config.limiter.memory_backend()) {
-        // The same steps as below, without the lists, which cost a lone rule as much as its check.
-        (Some(rule), Some(memory)) if rule.options.max_wait == 0 => {
-            let mut found = Match::new(0);
-            if !rule.fill(request, &mut found).map_err(refused)? {
-                return Ok(());
-            }
-            let check = rules.check(&found);
-            let status = memory.run_one_inline(&check);
-            let (checks, statuses) = (slice::from_ref(&check), slice::from_ref(&status));
-            Answered {
-                rules: &rules,
-                matches: slice::from_ref(&found),
-                checks,
-                statuses,
-                waited: 0,
-            }
-            .admit(config, request, after)
-            .map_err(refused)
+    match (config.rules.plain(), config.limiter.memory_backend()) {
+        (Some(rule), Some(memory)) if after.has_no_extras() => {
+            plain::at_once(config, rule, memory, request, after)
         }
-        _ => under_any_rules(config, &rules, request, after),
+        _ => under_any_rules(config, &config.rules.load(), request, after),
     }
 }
 
+#[inline(never)]
 fn under_any_rules(
     config: &Config,
     rules: &Arc<Rules>,
@@ -99,7 +84,17 @@ fn under_any_rules(
 }
 
 #[cold]
-fn refused(refusal: Refusal) -> Box<Stop> {
+pub(super) fn denial(
+    config: &Config,
+    checks: &[Check<'_>],
+    statuses: &[Status],
+    waited: Micros,
+) -> Refusal {
+    Refusal(Cause::Denied(Denial::new(config.limiter.conclude(checks, statuses, waited))))
+}
+
+#[cold]
+pub(super) fn refused(refusal: Refusal) -> Box<Stop> {
     Box::new(Stop::Refused(refusal))
 }
 
@@ -154,9 +149,7 @@ impl Answered<'_> {
     ) -> Result<(), Refusal> {
         let Self { checks, statuses, waited, .. } = self;
         if !counter::admits(statuses) {
-            return Err(Refusal(Cause::Denied(Denial::new(
-                config.limiter.conclude(checks, statuses, waited),
-            ))));
+            return Err(denial(config, checks, statuses, waited));
         }
         if checks.iter().any(|check| check.quota().is_in_flight()) {
             self.hold(config, request, after);

@@ -13,9 +13,10 @@ mod observer;
 mod pipeline;
 mod receipt;
 mod remote;
+mod synchronous;
 mod waiting;
 
-use std::{slice, sync::Arc};
+use std::sync::Arc;
 
 pub use admission::Admission;
 pub use builder::LimiterBuilder;
@@ -34,11 +35,11 @@ use waiting::Queues;
 pub(crate) use waiting::longest;
 
 use crate::backend::{Backend, MemoryCounters};
-use crate::counter::{Check, Checks, Op, Statuses};
+use crate::counter::{Check, Checks, Op};
 use crate::decision::{Decision, Denial, Outcome};
 use crate::error::Error;
 use crate::identity::Key;
-use crate::limit::{Charge, Limit, MAX_LIMITS};
+use crate::limit::{Charge, Limit};
 
 /// Decides whether requests may go ahead. It needs no HTTP, and clones share everything.
 ///
@@ -90,7 +91,7 @@ impl Limiter {
     /// if it has.
     pub async fn check(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
         let key = key.into();
-        let mut checks = [Check::new(limit, &key, 1, Op::admit(1, false))];
+        let mut checks = [Check::one_unit(limit, &key)];
         self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
         self.observe(&checks, &statuses, 0);
@@ -119,43 +120,6 @@ impl Limiter {
         let checks = stream::iter(charges).map(|charge| self.check_all([charge]));
         let at_once = self.0.remote.as_ref().map_or(1, |it| it.counters.useful_concurrency());
         checks.buffered(at_once).collect().await
-    }
-
-    /// [`check`](Self::check) for code that is not async.
-    ///
-    /// # Errors
-    ///
-    /// Unless the backend is a [`MemoryBackend`](crate::MemoryBackend).
-    #[inline(always)]
-    pub fn check_sync(&self, limit: &Limit, key: impl Into<Key>) -> Result<Decision, Error> {
-        let memory = self.memory_backend().ok_or_else(needs_memory)?;
-        let key = key.into();
-        let mut check = Check::new(limit, &key, 1, Op::admit(1, false));
-        self.0.mistakes.refuse_unheld(slice::from_mut(&mut check));
-        let status = memory.run_one_inline(&check);
-        self.observe_one(check, status);
-        Ok(Decision::of_one(limit.name.clone(), key, status))
-    }
-
-    /// [`check_all`](Self::check_all) for code that is not async.
-    ///
-    /// # Errors
-    ///
-    /// Unless the backend is a [`MemoryBackend`](crate::MemoryBackend).
-    pub fn check_all_sync(
-        &self,
-        charges: impl IntoIterator<Item = Charge>,
-    ) -> Result<Decision, Error> {
-        let charges = collect(charges);
-        self.0.mistakes.warn_if_never_charged(&charges);
-        let (mut checks, mut statuses) = (Check::of_charges(&charges), Statuses::new());
-        self.0.mistakes.refuse_unheld(&mut checks);
-        // A call of no charges, or of too many, needs no backend.
-        if (1..=MAX_LIMITS).contains(&checks.len()) {
-            self.memory_backend().ok_or_else(needs_memory)?;
-        }
-        self.start(&checks, &mut statuses);
-        Ok(self.conclude(&checks, &statuses, 0))
     }
 
     /// [`check_all`](Self::check_all), with a [`Receipt`] for each charge to settle it later. Units
@@ -300,9 +264,4 @@ impl Limiter {
 #[inline]
 fn collect(charges: impl IntoIterator<Item = Charge>) -> SmallVec<[Charge; 4]> {
     charges.into_iter().collect()
-}
-
-#[cold]
-fn needs_memory() -> Error {
-    Error::invalid("a synchronous check needs the memory backend; await `check` or `check_all`")
 }

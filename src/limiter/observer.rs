@@ -55,13 +55,18 @@ impl Observer {
         self.meters.count(checks, statuses);
     }
 
+    #[inline(always)]
+    pub(super) fn count_one(&self, check: Check<'_>, status: Status) {
+        self.count(&[check], &[status]);
+    }
+
     #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
     pub(super) fn waited(&self, waited: Micros, is_admitted: bool) {
         #[cfg(feature = "metrics")]
         super::meters::record_wait(waited, is_admitted);
     }
 
-    fn report(&self, decision: &Decision) {
+    pub(super) fn report(&self, decision: &Decision) {
         decision.outcomes().iter().filter(|outcome| outcome.is_denied()).for_each(trace_denial);
         self.hooks.iter().for_each(|hook| hook(decision));
     }

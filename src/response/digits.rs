@@ -4,8 +4,6 @@ use std::sync::OnceLock;
 
 use http::HeaderValue;
 
-use super::text;
-
 /// Most limits and remainders are small. Their digits are in a table.
 #[inline]
 pub(super) fn number(value: u64) -> HeaderValue {
@@ -25,7 +23,7 @@ pub(super) fn number(value: u64) -> HeaderValue {
         Err(_) => unreachable!(),
     };
     if value >= TABLED as u64 {
-        return text(itoa::Buffer::new().format(value));
+        return value.into();
     }
     let (end, length) = ((value as usize + 1) * DIGITS, value.max(1).ilog10() as usize + 1);
     HeaderValue::from_static(&PADDED[end - length..end])
@@ -35,9 +33,11 @@ pub(super) fn number(value: u64) -> HeaderValue {
 pub(super) fn limit(value: u64) -> HeaderValue {
     /// A prime, so that round numbers spread out.
     const PLACES: usize = 61;
-    static KEPT: [OnceLock<(u64, String)>; PLACES] = [const { OnceLock::new() }; PLACES];
-    match KEPT[(value % PLACES as u64) as usize].get_or_init(|| (value, value.to_string())) {
-        (kept, digits) if *kept == value => HeaderValue::from_static(digits),
+    static KEPT: [OnceLock<(u64, HeaderValue)>; PLACES] = [const { OnceLock::new() }; PLACES];
+    // Cloning a static value counts no references.
+    let keep = || (value, HeaderValue::from_static(value.to_string().leak()));
+    match KEPT[(value % PLACES as u64) as usize].get_or_init(keep) {
+        (kept, digits) if *kept == value => digits.clone(),
         _ => number(value),
     }
 }

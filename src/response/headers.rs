@@ -1,6 +1,6 @@
 //! The headers that tell a client how its quota stands.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, iter};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -56,6 +56,14 @@ impl QuotaHeaders {
         }
     }
 
+    /// Takes the status by value, so that it need be in memory only if there are headers.
+    #[inline(always)]
+    pub(crate) fn describe_one(&mut self, name: &Name, status: Status) {
+        if self.style != HeaderStyle::None {
+            self.fill(iter::once((name, &{ status })));
+        }
+    }
+
     #[inline(never)]
     fn fill<'a>(&mut self, rules: impl Iterator<Item = (&'a Name, &'a Status)> + Clone) {
         let refusals = rules.clone().filter(|(_, status)| status.refuses());
@@ -102,14 +110,16 @@ impl QuotaHeaders {
     fn merge_into(&self, headers: &mut HeaderMap, is_refusal: bool) {
         if let Some(names) = self.names() {
             let [_, remaining, reset] = &names;
-            let theirs = headers.get(remaining).and_then(read_number);
+            // A response has few headers, and looking at each is quicker than hashing a name.
+            let is_there = headers.keys().any(|name| name == remaining);
+            let theirs = is_there.then(|| read_number(&headers[remaining])).flatten();
             if theirs.is_none_or(|theirs| theirs > self.nearest.remaining && !is_refusal) {
                 if !self.has_reset {
                     headers.remove(reset);
                 }
-                for (name, value) in names.into_iter().zip(self.values()) {
+                self.for_each_value(names, |name, value| {
                     let _dropped_if_the_map_is_full = headers.try_insert(name, value);
-                }
+                });
             }
         }
         self.append_lists(headers);
@@ -118,11 +128,11 @@ impl QuotaHeaders {
     /// Adds them to a denial's own response, where any that a hook has set describe the same denial.
     pub(super) fn add_missing_to(&self, headers: &mut HeaderMap) {
         if let Some(names) = self.names().filter(|_| self.has_rules) {
-            for (name, value) in names.into_iter().zip(self.values()) {
+            self.for_each_value(names, |name, value| {
                 if let Ok(entry) = headers.try_entry(name) {
                     let _dropped_if_the_map_is_full = entry.or_try_insert(value);
                 }
-            }
+            });
         }
         self.append_lists(headers);
     }
@@ -143,10 +153,16 @@ impl QuotaHeaders {
     }
 
     #[inline]
-    fn values(&self) -> impl Iterator<Item = HeaderValue> + use<> {
-        let Nearest { limit, remaining, reset } = self.nearest;
-        let values = [digits::limit(limit), number(remaining), number(reset)];
-        values.into_iter().take(if self.has_reset { 3 } else { 2 })
+    fn for_each_value(
+        &self,
+        [limit, remaining, reset]: [HeaderName; 3],
+        mut add: impl FnMut(HeaderName, HeaderValue),
+    ) {
+        add(limit, digits::limit(self.nearest.limit));
+        add(remaining, number(self.nearest.remaining));
+        if self.has_reset {
+            add(reset, number(self.nearest.reset));
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! All the shards, and a request's way through them.
 
 use std::fmt;
-use std::hint::black_box;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
@@ -37,6 +36,24 @@ struct Aligned(Mutex<Shard>);
 
 /// The shards that a request holds, with their indices, in order.
 type Locks<'a> = SmallVec<[(usize, MutexGuard<'a, Shard>); 4]>;
+
+/// A lone check's shard, its counter's position there if it is stored, and the time.
+pub(crate) struct Found<'a> {
+    shard: MutexGuard<'a, Shard>,
+    position: Option<usize>,
+    now: Micros,
+}
+
+impl Found<'_> {
+    /// The counter's position, if it is a bucket and the check is the [usual](super::storage::Storage::is_usual) one.
+    #[inline(always)]
+    pub(crate) fn usual_bucket(&self, check: &Check<'_>) -> Option<usize> {
+        let Shard { table, storage, .. } = &*self.shard;
+        let is_bucket = check.quota().algorithm == Algorithm::TokenBucket;
+        self.position
+            .filter(|&position| is_bucket && storage.is_usual(&table.slots[position], check))
+    }
+}
 
 pub(crate) struct MemoryCounters {
     /// A power of two of them.
@@ -98,50 +115,47 @@ impl MemoryCounters {
     /// [`run`](Self::run) for a lone check, which needs no order among locks, and no verdict before
     /// it is applied.
     pub(crate) fn run_one(&self, check: &Check<'_>) -> Status {
-        self.run_one_inline(check)
+        self.apply(self.find(check), check)
     }
 
-    /// For the two callers that are measured in nanoseconds. Inlined there, the usual check of a
-    /// bucket and its status stay in registers.
+    /// The first half of [`run_one`](Self::run_one).
     #[inline(always)]
-    pub(crate) fn run_one_inline(&self, check: &Check<'_>) -> Status {
+    pub(crate) fn find(&self, check: &Check<'_>) -> Found<'_> {
         self.free_log_entries_for(check);
         let counter = check.counter();
-        let mut shard = self.lock(self.shard_of(counter));
+        let shard = self.lock(self.shard_of(counter));
         let position = shard.table.find(counter);
         // Under the lock, or a missing counter might have been swept at a later time than this. It
         // also costs least here, while the slot is on its way from memory.
-        let now = self.clock.steady_now();
-        let Shard { table, storage, .. } = &mut *shard;
-        if let Some(slot) = position.map(|position| &mut table.slots[position])
-            && check.quota().algorithm == Algorithm::TokenBucket
-            && storage.is_usual(slot, check)
-        {
-            let mut status = Status::unanswered(check);
-            storage.apply_to_usual_bucket(
-                slot,
-                self.arguments(check, Judged::Alone, now, &mut status),
-            );
-            self.unlock(shard, now);
-            return status;
-        }
-        // Hidden, or the compiler has both branches build their status in one place in memory.
-        *black_box(&self.finish_one(shard, position, *check, now))
+        Found { shard, position, now: self.clock.steady_now() }
     }
 
-    #[inline(never)]
-    fn finish_one(
-        &self,
-        mut shard: MutexGuard<'_, Shard>,
-        position: Option<usize>,
-        check: Check<'_>,
-        now: Micros,
-    ) -> Status {
-        let mut status = Status::unanswered(&check);
+    /// The second half of [`run_one`](Self::run_one).
+    pub(crate) fn apply(&self, found: Found<'_>, check: &Check<'_>) -> Status {
+        let Found { mut shard, position, now } = found;
+        let mut status = Status::unanswered(check);
         let newcomer =
-            shard.apply(position, self.arguments(&check, Judged::Alone, now, &mut status));
+            shard.apply(position, self.arguments(check, Judged::Alone, now, &mut status));
         self.unlock(shard, now);
         newcomer.inspect(|&newcomer| self.give_place(newcomer, now));
+        status
+    }
+
+    /// [`apply`](Self::apply) for the [usual bucket](Found::usual_bucket), at `position`. Inlined in a
+    /// branch of its own, the status stays in registers, and what nobody reads is never computed.
+    #[inline(always)]
+    pub(crate) fn apply_to_usual_bucket(
+        &self,
+        found: Found<'_>,
+        position: usize,
+        check: &Check<'_>,
+    ) -> Status {
+        let Found { mut shard, now, .. } = found;
+        let Shard { table, storage, .. } = &mut *shard;
+        let mut status = Status::unanswered(check);
+        let arguments = self.arguments(check, Judged::Alone, now, &mut status);
+        storage.apply_to_usual_bucket(&mut table.slots[position], arguments);
+        self.unlock(shard, now);
         status
     }
 

@@ -15,7 +15,7 @@ mod slot;
 mod storage;
 mod table;
 
-pub(crate) use counters::MemoryCounters;
+pub(crate) use counters::{Found, MemoryCounters};
 
 use super::{Backend, Built, Counters, IntoCounters};
 use crate::clock::Clock;

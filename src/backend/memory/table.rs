@@ -6,8 +6,6 @@ use super::slot::Slot;
 use crate::identity::Fingerprint;
 
 const MIN_SLOTS: usize = 8;
-/// Up to this size a table stays half empty, which costs little and makes most probes one step.
-const SMALL_SLOTS: usize = 512;
 
 #[derive(Debug, Default)]
 pub(super) struct Table {
@@ -37,8 +35,7 @@ impl Table {
     /// Adds a counter that is not there. Any position may change.
     pub(super) fn insert(&mut self, slot: Slot) {
         self.len += 1;
-        let quarters_usable = if self.slots.len() < SMALL_SLOTS { 2 } else { 3 };
-        if self.len * 4 > self.slots.len() * quarters_usable {
+        if self.len * 4 > self.slots.len() * 3 {
             self.resize(self.slots.len() * 5 / 4);
         }
         self.place(slot);
