@@ -39,10 +39,15 @@ for number = 1, quota_count do
   code, period, limit, capacity, ceiling, lockout, position = unpack_bytes('<Bddddd', program, position)
   quotas[number] = {
     -- A quota in flight has none.
-    algorithm = select(code, token_bucket, fixed_window, fixed_window, sliding_window, sliding_log, nil),
+    algorithm = select(code, token_bucket, fixed_window, fixed_window, sliding_window, sliding_log, nil, calendar),
     is_aligned = code == ALIGNED_WINDOW,
     period = period, limit = limit, capacity = capacity, ceiling = ceiling, lockout = lockout,
   }
+end
+if read_windows then
+  position = read_windows(quotas, position)
+  -- Nothing has been done yet, so the caller can send it all again, with the windows around this time.
+  if not position then return redis.error_reply('WRONGTIME ' .. digits(now)) end
 end
 
 -- Both are by key number. MGET gives false for a key that is not a string.

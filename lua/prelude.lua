@@ -18,8 +18,8 @@ local DECIDE, JUDGE, JUDGE_IN_SHADOW, APPLY, REPEAT, REFUND, RESET, PAUSE, RENEW
 
 local program = ARGV[1]
 local now, expiry_margin, random_generation, quota_count,
-  uses_token_bucket, uses_fixed_window, uses_sliding_window, uses_sliding_log, uses_in_flight,
-  locks_or_refunds, has_repeats, after_header = unpack_bytes('<ddI4HBBBBBBB', program)
+  uses_token_bucket, uses_fixed_window, uses_sliding_window, uses_sliding_log, uses_in_flight, uses_calendar,
+  locks_or_refunds, has_repeats, after_header = unpack_bytes('<ddI4HBBBBBBBB', program)
 
 -- Microseconds since the Unix epoch. It is read once, since TIME can advance during a script.
 if now < 0 then
@@ -41,7 +41,7 @@ end
 --   give_back(value, quota, units, at, ticket)
 --   lock(value, quota, locked_until)
 --     Each gives the new value, and the instant from which nothing is used, or 0.
-local token_bucket, fixed_window, sliding_window, sliding_log
+local token_bucket, fixed_window, sliding_window, sliding_log, calendar
 
 -- Every comparison is false for NaN, which junk can decode to.
 local function has_sound_times(written, locked_until)

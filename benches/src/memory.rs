@@ -102,6 +102,13 @@ fn windows(addresses: &[IpAddr]) {
     }
 }
 
+fn calendar(addresses: &[IpAddr]) {
+    let daily = Quota::per_day(BURST.into());
+    let local = ours::<IpAddr>(daily.in_zone("America/New_York").unwrap());
+    let times = race(addresses, 1, local, ours::<IpAddr>(daily.with_algorithm(Algorithm::FixedWindow)));
+    report("Check, 10,000 addresses, a day in a named zone", "our fixed window", times, 0.5);
+}
+
 fn three_limits(addresses: &[IpAddr]) {
     let limiter = Limiter::new(MemoryBackend::new());
     let limits = ["a", "b", "c"].map(|name| Limit::new(name, quota()).unwrap());
@@ -120,5 +127,6 @@ pub fn run() {
     buckets(&addresses);
     denials(&addresses[..10_000]);
     windows(&addresses[..10_000]);
+    calendar(&addresses[..10_000]);
     three_limits(&addresses[..10_000]);
 }

@@ -37,6 +37,16 @@ impl Summary {
                     }
                 }
             }
+            Self::Calendar(calendar) => {
+                match units.checked_sub(room(calendar.used(context), capacity)) {
+                    None | Some(0) => at,
+                    Some(left) => later_end(
+                        calendar.current(context).end,
+                        (left - 1) / capacity,
+                        context.quota,
+                    ),
+                }
+            }
             // Once a window is full, each later one admits a quota evenly as the last one fades.
             Self::SlidingWindow(window) => {
                 match units.checked_sub(room(window.rolled(context).current, capacity)) {
@@ -46,7 +56,7 @@ impl Summary {
                     }
                 }
             }
-            Self::InFlight(_) if units > capacity => at + period,
+            Self::InFlight(held) if units > capacity => held.falls_to(0, context),
             Self::InFlight(_) => has_room_for(units),
             // Each unit follows the one a quota before it by a period.
             Self::SlidingLog(_) => {
@@ -67,6 +77,16 @@ pub(super) fn time_from_whole(units: u64, quota: &Quota) -> Micros {
         // Where the first window ends is not known, so it counts as nothing.
         _ => ((units - 1) / quota.capacity).saturating_sub(1).saturating_mul(quota.period),
     }
+}
+
+/// The end of the calendar's window that comes `windows` after the one that ends at `end`.
+fn later_end(end: Micros, windows: u64, quota: &Quota) -> Micros {
+    /// Past these the mean length will do, so that a long queue costs no more than a short one.
+    const EXACT_WINDOWS: u64 = 12;
+
+    let exact = windows.min(EXACT_WINDOWS);
+    let end = (0..exact).fold(end, |end, _| quota.window_at(end).end);
+    end.saturating_add((windows - exact).saturating_mul(quota.period))
 }
 
 fn room(used: u64, capacity: u64) -> u64 {

@@ -3,8 +3,8 @@
 use bytes::Buf;
 
 use super::sliding_log::LogSummary;
-use super::{Counter, FixedWindow, InFlight, SlidingWindow, Summary, TokenBucket};
-use crate::quota::{Algorithm, MAX_USED, Quota};
+use super::{CalendarWindow, Counter, FixedWindow, InFlight, SlidingWindow, Summary, TokenBucket};
+use crate::quota::{Algorithm, MAX_USED, Quota, Window};
 
 /// Numbers are stored as doubles. The sum of two below this is still exact.
 pub(crate) const EXACT: u64 = 1 << 52;
@@ -37,6 +37,14 @@ fn read_usage(bytes: &mut &[u8], quota: &Quota) -> Option<Summary> {
             let (used, newest) = (next(EXACT)?, next(EXACT)?);
             let (blocking, left) = (next(EXACT)?, next(used)?);
             Summary::SlidingLog(LogSummary { used, newest, blocking, left })
+        }
+        Algorithm::Calendar => {
+            let start = next(EXACT)?;
+            let end = next(2 * EXACT).filter(|&end| end >= start)?;
+            Summary::Calendar(CalendarWindow {
+                window: Window { start, end },
+                used: next(MAX_USED)?,
+            })
         }
         Algorithm::InFlight => {
             let (used, has_taken, was_reset) = (next(MAX_USED)?, next(1)? == 1, next(1)? == 1);

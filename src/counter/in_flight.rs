@@ -1,7 +1,9 @@
 //! Units that stay in use until their holder lets go.
 
+use std::num::NonZeroU32;
+
 use super::{Context, Usage};
-use crate::clock::Micros;
+use crate::clock::{MILLISECOND, Micros};
 
 /// A counter in flight, as the answer to a check tells it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -12,6 +14,8 @@ pub(crate) struct InFlight {
     /// Whether a remote backend was reset, and has forgotten what this process held before.
     pub(crate) was_reset: bool,
     pub(crate) grant: Grant,
+    /// The wait that the limit tells a denied caller, if it has set one.
+    pub(crate) wait_millis: Option<NonZeroU32>,
 }
 
 /// What a release must present, so that it frees nothing that was taken after a reset.
@@ -45,8 +49,9 @@ impl Usage for InFlight {
         self.used
     }
 
-    /// Nobody knows, so it is the quota's nominal period.
+    /// Nobody knows, so it is the limit's guess, or else the quota's nominal period.
     fn falls_to(&self, _units: u64, context: Context<'_>) -> Micros {
-        context.at + context.quota.period
+        let guess = self.wait_millis.map(|millis| Micros::from(millis.get()) * MILLISECOND);
+        context.at + guess.unwrap_or(context.quota.period)
     }
 }

@@ -5,6 +5,7 @@
 
 mod backlog;
 pub(crate) mod bytes;
+mod calendar;
 mod check;
 mod fixed_window;
 mod in_flight;
@@ -16,6 +17,7 @@ mod token_bucket;
 mod usage;
 
 pub(crate) use backlog::remainder;
+pub(crate) use calendar::CalendarWindow;
 pub(crate) use check::{Check, Checks, Op, OwnedCheck, Ticket};
 pub(crate) use fixed_window::FixedWindow;
 pub(crate) use in_flight::{Grant, InFlight, Lease};

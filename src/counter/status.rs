@@ -2,11 +2,11 @@
 
 use smallvec::SmallVec;
 
-use super::InFlight;
+use super::{CalendarWindow, InFlight};
 use super::{Chargeable, Check, Context, Counter, FixedWindow, Summary, Ticket, Usage, backlog};
 use crate::clock::{self, Micros, SECOND};
 use crate::limit::Limit;
-use crate::quota::Quota;
+use crate::quota::{Quota, Window};
 
 /// A long queue's wait saturates here, as a counter's own does.
 const LONGEST_WAIT: Micros = 36_525 * clock::DAY;
@@ -73,9 +73,12 @@ impl Status {
     pub(crate) fn new(
         check: &Check<'_>,
         fits: bool,
-        counter: Counter<Summary>,
+        mut counter: Counter<Summary>,
         now: Micros,
     ) -> Self {
+        if let Summary::InFlight(usage) = &mut counter.usage {
+            usage.wait_millis = check.limit.in_flight_wait_millis;
+        }
         let Limit { quota, shadow: is_shadow, is_hidden, .. } = *check.limit;
         let (cost, need) = (check.cost, check.op.need());
         Self {
@@ -109,10 +112,12 @@ impl Status {
         (self.fits, self.counter, self.now) = (fits, counter.with_usage(summary), now);
     }
 
-    /// Records the verdict under a quota in flight. Any lockout is in the answer already.
+    /// Records the verdict under a quota in flight. Any lockout, and the limit's wait, stay.
     #[inline]
     pub(crate) fn answer_in_flight(&mut self, fits: bool, usage: InFlight) {
-        (self.fits, self.counter.usage) = (fits, Summary::InFlight(usage));
+        let wait_millis = usage.wait_millis.or(self.in_flight().wait_millis);
+        (self.fits, self.counter.usage) =
+            (fits, Summary::InFlight(InFlight { wait_millis, ..usage }));
     }
 
     /// Nothing is in use unless the quota is one in flight, and was counted.
@@ -205,10 +210,22 @@ impl Status {
         if self.locked_for() > 0 { 0 } else { self.quota.capacity.saturating_sub(self.used()) }
     }
 
-    /// How long until the quota is whole again.
+    /// How long until the quota is whole again or, even if nothing is used, a calendar's window ends.
     #[inline]
     pub(crate) fn reset_after(&self) -> Micros {
-        self.wait_until(0)
+        match self.window() {
+            Some(window) => window.end.saturating_sub(self.now).max(self.locked_for()),
+            None => self.wait_until(0),
+        }
+    }
+
+    /// Under a calendar quota, the window that is open or that a charge would open.
+    #[inline]
+    pub(crate) fn window(&self) -> Option<Window> {
+        self.quota.is_calendar().then(|| match self.counter.usage {
+            Summary::Calendar(usage) => usage.current(self.context()),
+            _ => CalendarWindow::default().current(self.context()),
+        })
     }
 
     /// How much longer a lockout or a pause lasts, or 0.

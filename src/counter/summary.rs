@@ -1,7 +1,7 @@
 //! Any algorithm's usage, in a small and fixed size.
 
 use super::sliding_log::LogSummary;
-use super::{Context, FixedWindow, InFlight, SlidingWindow, TokenBucket, Usage};
+use super::{CalendarWindow, Context, FixedWindow, InFlight, SlidingWindow, TokenBucket, Usage};
 use crate::clock::Micros;
 
 /// The usage that a [`Status`](super::Status) carries. Only a log's is less than the whole.
@@ -12,6 +12,7 @@ pub(crate) enum Summary {
     SlidingWindow(SlidingWindow),
     SlidingLog(LogSummary),
     InFlight(InFlight),
+    Calendar(CalendarWindow),
 }
 
 #[cfg(feature = "redis")]
@@ -35,6 +36,7 @@ impl super::Counter<Summary> {
             Summary::TokenBucket(usage) => applied!(TokenBucket(usage)),
             Summary::FixedWindow(usage) => applied!(FixedWindow(usage)),
             Summary::SlidingWindow(usage) => applied!(SlidingWindow(usage)),
+            Summary::Calendar(usage) => applied!(Calendar(usage)),
             Summary::SlidingLog(_) | Summary::InFlight(_) => *self,
         };
         super::Status::new(check, fits, *self, now)
@@ -49,6 +51,7 @@ macro_rules! forward {
             Summary::SlidingWindow(usage) => usage.$method($($argument),*),
             Summary::SlidingLog(usage) => usage.$method($($argument),*),
             Summary::InFlight(usage) => usage.$method($($argument),*),
+            Summary::Calendar(usage) => usage.$method($($argument),*),
         }
     };
 }

@@ -1,6 +1,7 @@
 //! One limit's part in a decision.
 
-use std::{fmt, time::Duration};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{fmt, ops::Range};
 
 use super::Verdict;
 use crate::counter::{Origin, Status};
@@ -47,9 +48,33 @@ impl Outcome {
         self.status.remaining()
     }
 
-    /// How long until the quota is whole again.
+    /// How long until the quota is whole again. For a calendar quota, that is the end of its
+    /// [`period`](Self::period) even if nothing is used.
     pub fn reset_after(&self) -> Duration {
         Duration::from_micros(self.status.reset_after())
+    }
+
+    /// The start and the end of a calendar quota's present period, also for a key that has used
+    /// nothing. `None` under any other [`quota`](Self::quota), which includes a local fallback's.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tower_quota::Error> {
+    /// let clock = ManualClock::new();
+    /// let limiter = Limiter::new(MemoryBackend::new().clock(clock.clone()));
+    /// let usage = limiter.usage(&Limit::new("calls", Quota::per_month(100))?, "ada").await?;
+    ///
+    /// let january = clock.now()..clock.now() + Duration::from_secs(31 * 86_400);
+    /// assert_eq!((usage.remaining(), usage.period()), (100, Some(january)));
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn period(&self) -> Option<Range<SystemTime>> {
+        let time = |instant| UNIX_EPOCH + Duration::from_micros(instant);
+        self.status.window().map(|window| time(window.start)..time(window.end))
     }
 
     /// Whether this limit denied the request or, for a shadow limit, would have.

@@ -38,7 +38,7 @@ use crate::decision::Decision;
 use crate::error::{Error, quoted};
 use crate::key::{self, Extractor};
 use crate::limiter::Limiter;
-use crate::quota::Quota;
+use crate::quota::{Algorithm, Quota};
 
 /// Refuses requests that are over their limits, before the inner service runs.
 ///
@@ -105,9 +105,13 @@ impl RateLimitLayer {
         let units = [(SECOND, "s"), (MILLISECOND, "ms")];
         let divides = |&(unit, _): &(u64, &str)| quota.period.is_multiple_of(unit);
         let (unit, symbol) = units.into_iter().find(divides).unwrap_or((1, "us"));
-        let name = match quota.is_in_flight() {
-            true => format!("{subject}-{}-in-flight", quota.limit),
-            false => format!("{subject}-{}-per-{}{symbol}", quota.limit, quota.period / unit),
+        let name = match quota.algorithm {
+            Algorithm::InFlight => format!("{subject}-{}-in-flight", quota.limit),
+            Algorithm::Calendar => {
+                let text = quota.unanchored().to_string();
+                format!("{subject}-{}", text.replace('/', "-per-").replace(' ', "-"))
+            }
+            _ => format!("{subject}-{}-per-{}{symbol}", quota.limit, quota.period / unit),
         };
         Self::builder(Limiter::new(MemoryBackend::new())).rule(Rule::new(name, quota, key)).build()
     }

@@ -261,6 +261,11 @@ impl Rule {
         Self { limit: self.limit.map(|limit| limit.lockout(duration)), ..self }
     }
 
+    /// As [`Limit::in_flight_retry_after`].
+    pub fn in_flight_retry_after(self, wait: Duration) -> Self {
+        Self { limit: self.limit.map(|limit| limit.in_flight_retry_after(wait)), ..self }
+    }
+
     /// As [`Limit::shadow`]. A shadow rule does not refuse for a missing key or peer address either.
     pub fn shadow(self) -> Self {
         Self { limit: self.limit.map(Limit::shadow), ..self }

@@ -3,13 +3,13 @@
 mod charge;
 mod on_failure;
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 pub use charge::Charge;
 pub use on_failure::OnFailure;
 pub(crate) use on_failure::Policy;
 
-use crate::clock::{self, Micros};
+use crate::clock::{self, DAY, MILLISECOND, Micros};
 use crate::error::Error;
 use crate::identity::{Fingerprint, Name};
 use crate::quota::{MAX_PERIOD, Quota};
@@ -21,7 +21,8 @@ pub(crate) const MAX_LIMITS: usize = 64;
 ///
 /// A counter is named by its limit's name, algorithm and period, and by a [`Key`](crate::Key).
 /// Layers and direct calls that share a limiter, or a Redis prefix, share the counters of equal
-/// name. The limit and the burst are not part of it, so a change of plan keeps what was used.
+/// name. The limit, the burst, and a calendar's zone and anchor are not part of it, so a change of
+/// plan keeps what was used.
 ///
 /// ```
 /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
@@ -44,6 +45,7 @@ pub struct Limit {
     pub(crate) shadow: bool,
     pub(crate) is_hidden: bool,
     pub(crate) on_failure: Option<OnFailure>,
+    pub(crate) in_flight_wait_millis: Option<NonZeroU32>,
 }
 
 impl Limit {
@@ -63,6 +65,7 @@ impl Limit {
             shadow: false,
             is_hidden: false,
             on_failure: None,
+            in_flight_wait_millis: None,
         })
     }
 
@@ -81,6 +84,33 @@ impl Limit {
     #[must_use]
     pub fn lockout(mut self, duration: Duration) -> Self {
         self.lockout = clock::micros(duration).min(MAX_PERIOD);
+        self
+    }
+
+    /// The wait that a denial under a quota [in flight](Quota::in_flight) gives, in place of 1 second.
+    ///
+    /// Nobody knows when a slot will come free, so choose about the time that a request takes. It is
+    /// rounded up to whole milliseconds, and kept from 1 ms to a day. Other quotas know their waits,
+    /// and ignore it.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let (limiter, wait) = (Limiter::new(MemoryBackend::new()), Duration::from_secs(20));
+    /// let exports = Limit::new("exports", Quota::in_flight(1))?.in_flight_retry_after(wait);
+    ///
+    /// let _running = limiter.reserve([Charge::new(&exports, "ada")]).await?;
+    /// assert_eq!(limiter.peek(&exports, "ada").await.retry_after(), Some(wait));
+    /// # Ok(())
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn in_flight_retry_after(mut self, wait: Duration) -> Self {
+        let millis = clock::micros(wait).clamp(MILLISECOND, DAY).div_ceil(MILLISECOND);
+        self.in_flight_wait_millis = NonZeroU32::new(millis as u32);
         self
     }
 

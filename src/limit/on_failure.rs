@@ -34,7 +34,8 @@ pub struct OnFailure {
 
 impl OnFailure {
     /// Goes on limiting in this process's memory, at the quota divided by
-    /// [`replicas`](Self::replicas).
+    /// [`replicas`](Self::replicas). A [calendar](crate::Quota::per_month) quota's share is also spread
+    /// evenly over its period, so that an outage hands out no second month.
     pub const fn local() -> Self {
         Self { policy: Policy::Local, replicas: None }
     }

@@ -4,6 +4,7 @@ use crate::backend::MemoryCounters;
 use crate::backend::remote::{Answer, Failure, RemoteCounters};
 use crate::counter::{Check, Checks, Origin, Status, Statuses};
 use crate::limit::{Limit, OnFailure, Policy};
+use crate::quota::Quota;
 
 pub(super) struct Fallback<'a> {
     /// For the limits that have no policy of their own.
@@ -69,15 +70,21 @@ impl Fallback<'_> {
         if let Some(denial) = self.remote.standing_denial(check) {
             return Handling::Answered(denial);
         }
-        let (need, share) = (check.op.need(), check.quota().divided_by(replicas));
+        let (need, share) = (check.op.need(), check.quota().local_share(replicas));
         // "Never" would be false: it fits again when the backend is back.
         if need > share.capacity && need <= check.quota().capacity {
             return self.uncounted(check, false);
         }
-        Handling::Local(check.limit.clone().with_quota(share))
+        Handling::Local(under_share(check.limit, share))
     }
 
     fn uncounted(&self, check: &Check<'_>, fits: bool) -> Handling {
         Handling::Answered(Status::uncounted(check, fits, self.memory.clock().now()))
     }
+}
+
+/// The limit as the fallback counts it. It keeps its fingerprint, even where a calendar becomes a bucket,
+/// so that its counters are no other limit's.
+pub(super) fn under_share(limit: &Limit, share: Quota) -> Limit {
+    Limit { quota: share, ..limit.clone() }
 }

@@ -159,7 +159,8 @@ impl Limiter {
         self.decision(&peeks, &self.ask(&peeks).await, 0)
     }
 
-    /// How a key's counter stands on the backend, for a usage page. It charges nothing.
+    /// How a key's counter stands on the backend, for a usage page. It charges nothing. Under a calendar
+    /// quota it also gives the [period](Outcome::period).
     ///
     /// ```
     /// use tower_quota::test_util::FaultyBackend;

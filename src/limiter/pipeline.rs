@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::{Admission, Hold, Limiter};
+use super::{Admission, Hold, Limiter, fallback};
 use crate::backend::MemoryCounters;
 use crate::clock::Micros;
 use crate::counter::{self, Check, Status, Statuses};
@@ -93,10 +93,16 @@ impl Limiter {
 
     /// Resets or pauses a counter, on the backend and in the fallback.
     pub(super) async fn write(&self, check: Check<'_>) -> Result<(), Error> {
-        self.0.memory.run_one(&check);
         let written = match &self.0.remote {
-            Some(remote) => remote.write(check).await,
-            None => Ok(()),
+            Some(remote) => {
+                let limit = &fallback::under_share(check.limit, check.quota().local_share(1));
+                self.0.memory.run_one(&Check { limit, ..check });
+                remote.write(check).await
+            }
+            None => {
+                self.0.memory.run_one(&check);
+                Ok(())
+            }
         };
         self.0.queues.wake(check.counter());
         written

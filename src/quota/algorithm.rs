@@ -7,7 +7,7 @@ use crate::error::{Error, quoted};
 /// How a [`Quota`](super::Quota) is counted.
 ///
 /// The text forms, for `FromStr`, `Display` and serde, are `token-bucket`, `fixed-window`,
-/// `aligned-window`, `sliding-window`, `sliding-log` and `in-flight`.
+/// `aligned-window`, `sliding-window`, `sliding-log`, `in-flight` and `calendar`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
@@ -28,10 +28,13 @@ pub enum Algorithm {
     SlidingLog,
     /// At most `limit` units held at once, as by [`Quota::in_flight`](super::Quota::in_flight).
     InFlight,
+    /// `limit` units in each day, week, month or year of a calendar, as by
+    /// [`Quota::per_month`](super::Quota::per_month).
+    Calendar,
 }
 
 impl Algorithm {
-    /// Those that count a rate.
+    /// Those that count a rate over any period.
     pub(crate) const RATES: [Self; 5] = [
         Self::TokenBucket,
         Self::FixedWindow,
@@ -49,6 +52,7 @@ impl Algorithm {
             Self::SlidingWindow => "sliding-window",
             Self::SlidingLog => "sliding-log",
             Self::InFlight => "in-flight",
+            Self::Calendar => "calendar",
         }
     }
 }
@@ -67,10 +71,12 @@ impl FromStr for Algorithm {
             |name: &str| name.replace(|c: char| c.is_whitespace() || "-_,;".contains(c), "");
         let wanted = joined(text);
         let is_wanted = |algorithm: &Self| joined(algorithm.name()).eq_ignore_ascii_case(&wanted);
-        Self::RATES.into_iter().chain([Self::InFlight]).find(is_wanted).ok_or_else(|| {
-            let names = Self::RATES.map(Self::name).join(", ");
-            Error::invalid(format!("{} is not an algorithm: use one of {names}", quoted(text)))
-        })
+        Self::RATES.into_iter().chain([Self::InFlight, Self::Calendar]).find(is_wanted).ok_or_else(
+            || {
+                let names = Self::RATES.map(Self::name).join(", ");
+                Error::invalid(format!("{} is not an algorithm: use one of {names}", quoted(text)))
+            },
+        )
     }
 }
 

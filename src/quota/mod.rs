@@ -1,12 +1,18 @@
 //! How much is allowed, in what time, counted how.
 
 mod algorithm;
+mod calendar;
+mod calendar_settings;
+mod calendar_text;
 mod number;
 mod text;
+mod zone;
 
 use std::time::Duration;
 
 pub use algorithm::Algorithm;
+use calendar::Calendar;
+pub(crate) use calendar::Window;
 
 use crate::clock::{self, DAY, HOUR, MILLISECOND, MINUTE, Micros, SECOND};
 use crate::error::Error;
@@ -26,8 +32,9 @@ const MAX_REFILL_TIME: Micros = 36_525 * DAY;
 /// # Text form
 ///
 /// `FromStr`, `Display` and, with the `serde` feature, `Serialize` and `Deserialize` use
-/// `LIMIT/PERIOD [burst N] [ALGORITHM]` or `LIMIT in flight`, in any letter case and spacing, up to
-/// 256 bytes. Every quota survives the round trip.
+/// `LIMIT/PERIOD [burst N] [ALGORITHM]`, `LIMIT in flight` or, for a [calendar](Self::per_month),
+/// `LIMIT/PERIOD [calendar] [from DATE | until DATE] [in ZONE]`. They take any letter case and spacing,
+/// up to 256 bytes. Every quota survives the round trip.
 ///
 /// ```
 /// use tower_quota::{Algorithm, Quota};
@@ -46,9 +53,14 @@ pub struct Quota {
     pub(crate) limit: u64,
     /// The most that one request can cost: the burst of a bucket, and otherwise the limit.
     pub(crate) capacity: u64,
+    /// For a calendar, the mean length of a window.
     pub(crate) period: Micros,
     pub(crate) algorithm: Algorithm,
+    /// The usual one under any other algorithm.
+    calendar: Calendar,
 }
+
+const _: () = assert!(size_of::<Quota>() == 32, "every check copies its quota");
 
 impl Quota {
     /// `limit` units a second.
@@ -74,7 +86,8 @@ impl Quota {
     /// At most `limit` units held at once, such as a customer's open streams.
     ///
     /// A [`Hold`](crate::Hold) keeps the units until it is dropped. Nobody knows when that will be,
-    /// so a denial's wait, like this quota's [`period`](Self::period), is a nominal second.
+    /// so this quota's [`period`](Self::period) is a nominal second. So is a denial's wait, unless the
+    /// limit [sets another](crate::Limit::in_flight_retry_after).
     ///
     /// ```
     /// use tower_quota::Quota;
@@ -121,17 +134,24 @@ impl Quota {
 
     pub(crate) const fn per(limit: u64, period: Micros) -> Self {
         let limit = if limit < MAX_LIMIT { limit } else { MAX_LIMIT };
-        Self { limit, capacity: limit, period, algorithm: Algorithm::TokenBucket }
+        Self {
+            limit,
+            capacity: limit,
+            period,
+            algorithm: Algorithm::TokenBucket,
+            calendar: Calendar::USUAL,
+        }
     }
 
     /// A token bucket of this rate that holds `burst` units, up to 100 years of refill.
     ///
     /// The burst is all that can be used at once, and not an extra: 1 is an even pace, and 0 refuses
     /// every request. Only a bucket has a burst, so this also selects [`Algorithm::TokenBucket`].
-    /// A quota [in flight](Self::in_flight) has no rate, and stays as it is.
+    /// A quota [in flight](Self::in_flight) or on a [calendar](Self::per_month) has no even rate, and
+    /// stays as it is.
     #[must_use]
     pub const fn with_burst(mut self, burst: u64) -> Self {
-        if self.is_in_flight() {
+        if self.is_in_flight() || self.is_calendar() {
             return self;
         }
         self.algorithm = Algorithm::TokenBucket;
@@ -142,9 +162,18 @@ impl Quota {
 
     /// The same limit and period, counted by `algorithm`. Any but the bucket drops the burst, and
     /// [`Algorithm::InFlight`] the period too.
+    ///
+    /// A calendar quota under another algorithm keeps only its mean [`period`](Self::period). A period
+    /// that is not whole days or months has no calendar, and gets [`Algorithm::AlignedWindow`] in place of
+    /// [`Algorithm::Calendar`].
     #[must_use]
     pub const fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
         self.algorithm = algorithm;
+        if !self.is_calendar() {
+            self.calendar = Calendar::USUAL;
+        } else if !self.has_calendar_period() {
+            self.algorithm = Algorithm::AlignedWindow;
+        }
         if !matches!(algorithm, Algorithm::TokenBucket) {
             self.capacity = self.limit;
         }
@@ -164,7 +193,8 @@ impl Quota {
         self.capacity
     }
 
-    /// The period.
+    /// The period. For a calendar quota it is the mean, in which a month is 30.436875 days, and
+    /// [`Outcome::period`](crate::Outcome::period) gives the true one.
     pub const fn period(&self) -> Duration {
         Duration::from_micros(self.period)
     }
@@ -192,9 +222,34 @@ impl Quota {
         if units < at_most as u128 { units as u64 } else { at_most }
     }
 
-    /// One replica's share, rounded up.
-    pub(crate) fn divided_by(self, replicas: u32) -> Self {
+    /// This without its zone and anchor, which matter only as a window opens.
+    pub(crate) fn unanchored(&self) -> Self {
+        Self { calendar: Calendar::USUAL, ..*self }
+    }
+
+    /// Whether the two are equal once [unanchored](Self::unanchored).
+    #[inline(always)]
+    pub(crate) fn counts_like(&self, other: &Self) -> bool {
+        self.limit == other.limit
+            && self.capacity == other.capacity
+            && self.period == other.period
+            && self.algorithm == other.algorithm
+    }
+
+    /// What one replica allows while the backend is down: its share, rounded up.
+    ///
+    /// It does not know what a key has used of a calendar's window, and would hand out a second month.
+    /// So that share comes evenly, from a bucket that holds an hour of it.
+    pub(crate) fn local_share(self, replicas: u32) -> Self {
+        /// Even a small quota should ride out a short outage, if this is at most a tenth of it.
+        const LEAST_BURST: u64 = 10;
+
         let share = |units: u64| units.div_ceil(replicas.into());
-        Self { limit: share(self.limit), capacity: share(self.capacity), ..self }
+        let limit = share(self.limit);
+        if !self.is_calendar() {
+            return Self { limit, capacity: share(self.capacity), ..self };
+        }
+        let hourly = limit.div_ceil(self.period / HOUR);
+        Self::per(limit, self.period).with_burst(hourly.max(LEAST_BURST.min(limit.div_ceil(10))))
     }
 }

@@ -1,7 +1,8 @@
-//! The text form of a quota: `LIMIT/PERIOD [burst N] [ALGORITHM]`, or `LIMIT in flight`.
+//! The text form of a quota: `LIMIT/PERIOD [burst N] [ALGORITHM]`, `LIMIT in flight`, or a calendar's.
 
 use std::{fmt, str::FromStr, time::Duration};
 
+use super::calendar_text::{self, Clauses};
 use super::number::Number;
 use super::{Algorithm, Quota};
 use crate::clock::{DAY, HOUR, MILLISECOND, MINUTE, SECOND};
@@ -20,6 +21,9 @@ impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_in_flight() {
             return write!(f, "{} in flight", self.limit);
+        }
+        if self.is_calendar() {
+            return calendar_text::write(self, f);
         }
         let units = [
             (DAY, "d", "day"),
@@ -65,7 +69,11 @@ fn parse(text: &str) -> Result<Quota, String> {
     if let Some(quota) = in_flight(&text) {
         return quota;
     }
-    let Some((limit, rest)) = split_rate(&text) else {
+    let is_calendar = text.contains("calendar");
+    let text = text.replace("calendar", " ");
+    // The clauses go first, since a zone's name has a slash.
+    let (rate, clauses) = Clauses::split_off(&text)?;
+    let Some((limit, rest)) = split_rate(rate) else {
         return Err(format!("write a limit and a period, {EXAMPLES}"));
     };
     if split_rate(limit).or(split_rate(rest)).is_some() {
@@ -77,9 +85,25 @@ fn parse(text: &str) -> Result<Quota, String> {
 
     let options_start = OPTION_WORDS.iter().filter_map(|word| rest.find(word)).min();
     let (period_text, options) = rest.split_at(options_start.unwrap_or(rest.len()));
-    let period = period(period_text.trim_matches(is_separator), limit)?.saturating_mul(periods);
-    let quota = Quota::new(limit, period).map_err(|error| format!("{error}; try {limit}/1m"))?;
-    with_options(quota, options)
+    let period_text = period_text.trim_matches(is_separator);
+    let quota = match calendar_text::months(period_text, limit) {
+        Some(months) => Quota::per_months(limit, months?),
+        None => Quota::new(limit, period(period_text, limit)?.saturating_mul(periods)),
+    };
+    let quota = quota.map_err(|error| format!("{error}; try {limit}/1m"))?;
+    if !(is_calendar || quota.is_calendar() || !clauses.is_empty()) {
+        return with_options(quota, options);
+    }
+    if periods > 1 {
+        return Err("a calendar quota's limit is a whole number, as in 5/month".into());
+    }
+    match OPTION_WORDS.iter().filter_map(|word| text.find(word)).min() {
+        Some(start) => {
+            let (_, clauses) = Clauses::split_off(&text[..start])?;
+            Err(clauses.apply(quota)?.has_no_options())
+        }
+        None => clauses.apply(quota),
+    }
 }
 
 /// `None` if the text does not speak of requests in flight.
@@ -118,14 +142,6 @@ fn split_rate(text: &str) -> Option<(&str, &str)> {
 }
 
 fn period(text: &str, limit: u64) -> Result<Duration, String> {
-    let names =
-        |units: &[&str]| text.split(|c: char| !c.is_alphabetic()).any(|w| units.contains(&w));
-    if names(&["month", "months", "mo", "mon"]) {
-        return Err(format!("months differ in length; count days, as in {limit}/30d"));
-    }
-    if names(&["year", "years", "yr", "yrs", "y"]) {
-        return Err(format!("years differ in length; count days, as in {limit}/365d"));
-    }
     if text.bytes().filter(u8::is_ascii_digit).count() > MAX_PERIOD_DIGITS {
         return Err(format!("the period has too many digits; the longest is {limit}/366d"));
     }
@@ -136,7 +152,9 @@ fn period(text: &str, limit: u64) -> Result<Duration, String> {
         .replace("microseconds", "us");
     humantime::parse_duration(&spelled).map_err(|_| {
         let text = quoted(text);
-        format!("{text} is not a period; use ms, s, m, h or d, as in {limit}/15m or {limit}/hour")
+        format!(
+            "{text} is not a period; use ms, s, m, h, d or month, as in {limit}/15m or {limit}/hour"
+        )
     })
 }
 
@@ -176,7 +194,7 @@ fn parse_burst(text: &str, quota: Quota) -> Result<u64, String> {
     }
 }
 
-fn is_separator(c: char) -> bool {
+pub(super) fn is_separator(c: char) -> bool {
     c.is_whitespace() || c == ',' || c == ';'
 }
 

@@ -89,6 +89,7 @@ impl QuotaHeaders {
             let listed = |(name, status): (&Name, &Status)| Listed {
                 name: name.clone(),
                 quota: status.quota,
+                period: status.window().map_or(status.quota.period, |it| it.end - it.start),
                 remaining: status.remaining(),
                 reset_seconds: reset_seconds(status, wait),
             };

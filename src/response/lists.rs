@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName};
 
 use super::{HeaderStyle, text};
-use crate::clock::SECOND;
+use crate::clock::{Micros, SECOND};
 use crate::identity::Name;
 use crate::quota::{MAX_LIMIT, Quota};
 
@@ -15,6 +15,8 @@ pub(super) struct Lists(pub(super) Vec<Listed>);
 pub(super) struct Listed {
     pub(super) name: Name,
     pub(super) quota: Quota,
+    /// For a calendar, the length of the present window.
+    pub(super) period: Micros,
     pub(super) remaining: u64,
     pub(super) reset_seconds: u64,
 }
@@ -31,15 +33,15 @@ impl Lists {
 
     fn append_named(&self, headers: &mut HeaderMap, left: &str, time: &str) {
         // Here a policy's window is optional, and must be whole seconds.
-        self.append(headers, POLICY, |Listed { name, quota, .. }| {
+        self.append(headers, POLICY, |Listed { name, quota, period, .. }| {
             let policy = format!("\"{}\";q={}", name.as_str(), quota.limit);
-            Some(match quota.period.is_multiple_of(SECOND) {
+            Some(match period.is_multiple_of(SECOND) {
                 _ if quota.is_in_flight() => format!("{policy};qu=\"concurrent-requests\""),
-                true => format!("{policy};w={}", quota.period / SECOND),
+                true => format!("{policy};w={}", period / SECOND),
                 false => policy,
             })
         });
-        self.append(headers, STATE, |Listed { name, quota, remaining, reset_seconds }| {
+        self.append(headers, STATE, |Listed { name, quota, remaining, reset_seconds, .. }| {
             let state = format!("\"{}\";{left}={remaining}", name.as_str());
             Some(if quota.is_in_flight() {
                 state
@@ -76,8 +78,8 @@ impl Lists {
 
 /// Draft 6 requires a window of whole seconds, so the rate is given for the next such window up,
 /// and rounded down. A quota in flight has no window, and is left out.
-fn draft_6_policy(Listed { quota, .. }: &Listed) -> Option<String> {
-    let seconds = quota.period.div_ceil(SECOND);
-    let limit = u128::from(quota.limit) * u128::from(seconds * SECOND) / u128::from(quota.period);
+fn draft_6_policy(&Listed { quota, period, .. }: &Listed) -> Option<String> {
+    let seconds = period.div_ceil(SECOND);
+    let limit = u128::from(quota.limit) * u128::from(seconds * SECOND) / u128::from(period.max(1));
     (!quota.is_in_flight()).then(|| format!("{};w={seconds}", limit.min(MAX_LIMIT.into())))
 }

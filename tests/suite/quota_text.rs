@@ -46,8 +46,6 @@ fn quotas_are_read_as_people_type_them() {
 #[test]
 fn a_bad_quota_is_refused_with_the_cause_and_a_form_that_works() {
     for (text, advice) in [
-        ("100/month", "100/30d"),
-        ("100/year", "100/365d"),
         ("1,000/h", "1000/h"),
         ("1.000/h", "1000/h"),
         ("1/h burst 1 000", "burst 1000"),
@@ -109,7 +107,7 @@ fn every_quota_survives_text_and_serde() {
 
 #[test]
 fn any_text_is_a_quota_or_an_error() {
-    let words = "0 1 60 99999999999999999999 . , / per s ms h d w ns k _ rps month burst sliding log fixed window \u{130} \u{1f980}";
+    let words = "0 1 60 99999999999999999999 . , / per s ms h d w ns k _ rps month in from until calendar utc +9 2026-01-31 burst sliding log fixed window \u{130} \u{1f980}";
     let words: Vec<_> = words.split(' ').chain([" ", "/", "1/", "1/"]).collect();
     let mut accepted = 0;
     for seed in seeds(50_000) {

@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use redis::Commands;
 use tower_quota::key::{self, Extractor};
-use tower_quota::{Charge, Key, Limiter, ManualClock};
+use tower_quota::{Algorithm, Charge, Key, Limiter, ManualClock};
 
 use crate::support::{ALGORITHMS, Server, limit, named, patient, seconds, seeds};
 
@@ -95,6 +95,39 @@ async fn pinned_values_are_read_whole() {
             (outcome.used(), outcome.locked_for()),
             (used, Some(seconds(30.0))),
             "{algorithm}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_calendars_key_and_value_are_written_and_read_as_pinned() {
+    const HOUR: f64 = 3_600e6;
+    for (period, mean, start, end) in [
+        ("day in Asia/Tokyo", "86400000000", START - 9.0 * HOUR, START + 15.0 * HOUR),
+        ("week calendar", "604800000000", START - 24.0 * HOUR, START + 144.0 * HOUR),
+        ("month", "2629746000000", START, START + 744.0 * HOUR),
+        ("year from 2029-01-02", "31556952000000", START - 8_736.0 * HOUR, START + 24.0 * HOUR),
+    ] {
+        let (server, clock, limiter) = self::start().await;
+        let limit = named("api", &format!("10/{period}")).lockout(seconds(30.0));
+        clock.advance(seconds(45.0));
+        limiter.charge(&limit, "ada", 10).await;
+        assert!(!limiter.check(&limit, "ada").await.is_admitted());
+        let key = format!("quota:1:{{{ADA}}}:api:calendar:{mean}");
+        assert_eq!(server.keys(), [&*key]);
+        assert_eq!(
+            read(&server, &key)[0][4..],
+            packed(&[START + 45e6, START + 75e6, start, end, 10.0])
+        );
+
+        let value =
+            [vec![1, 2, 3, 4], packed(&[START, 0.0, START - HOUR, START + HOUR, 7.0])].concat();
+        write(&mut server.connection().unwrap(), &key, &[value], false);
+        let usage = limiter.usage(&limit, "ada").await.unwrap();
+        let time = |micros| UNIX_EPOCH + seconds(micros / 1e6);
+        assert_eq!(
+            (usage.used(), usage.period()),
+            (7, Some(time(START - HOUR)..time(START + HOUR)))
         );
     }
 }
@@ -269,12 +302,15 @@ async fn no_stored_value_fails_a_call_or_leaves_a_key_without_an_expiry() {
         START,
         2e15 - 2.0,
     ];
-    for seed in seeds(500) {
+    for seed in seeds(600) {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let algorithm = ALGORITHMS[rng.usize(..5)];
+        let (period, algorithm) = match ALGORITHMS.get(rng.usize(..6)) {
+            Some(&algorithm) => (60, algorithm),
+            None => (86_400, Algorithm::Calendar),
+        };
         let limit =
-            named("api", &format!("9/minute {algorithm}")).lockout(seconds(rng.u8(..2).into()));
-        let key = format!("quota:1:{{{ADA}}}:api:{algorithm}:60000000");
+            named("api", &format!("9/{period}s {algorithm}")).lockout(seconds(rng.u8(..2).into()));
+        let key = format!("quota:1:{{{ADA}}}:api:{algorithm}:{period}000000");
         connection.del::<_, ()>(&key).unwrap();
         clock.set(ManualClock::new().now());
         let mut receipts = Vec::new();

@@ -44,7 +44,7 @@ impl Holds {
         });
         count.units = count.units.saturating_add(units);
         let grant = Grant { generation: count.generation, ..Grant::default() };
-        InFlight { used: count.units, has_taken: true, was_reset: false, grant }
+        InFlight { used: count.units, has_taken: true, grant, ..InFlight::default() }
     }
 
     #[inline]
@@ -105,7 +105,8 @@ impl Shard {
             units @ 1.. if fits && admitted => self.holds.take(counter, units),
             _ => InFlight { used: self.holds.used(counter), ..InFlight::default() },
         };
-        status.answer_in_flight(fits, usage);
+        let wait_millis = check.limit.in_flight_wait_millis;
+        status.answer_in_flight(fits, InFlight { wait_millis, ..usage });
         newcomer
     }
 }

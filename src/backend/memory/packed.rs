@@ -1,8 +1,8 @@
 //! Each algorithm's usage as one 128-bit number, whose high half is 0 under any usual quota.
 
-use crate::clock::Micros;
-use crate::counter::{Chargeable, FixedWindow, SlidingWindow, TokenBucket};
-use crate::quota::Quota;
+use crate::clock::{HOUR, Micros, SECOND};
+use crate::counter::{CalendarWindow, Chargeable, FixedWindow, SlidingWindow, TokenBucket};
+use crate::quota::{Quota, Window};
 
 /// What a slot keeps beside the packed number, and so need not be packed.
 #[derive(Clone, Copy)]
@@ -77,4 +77,48 @@ impl Packed for SlidingWindow {
         let apart = |count: u64| u128::from(count >> 32) << 64 | u128::from(count as u32);
         apart(self.previous) << 32 | apart(self.current)
     }
+}
+
+/// A calendar's four numbers, each as the bits that it has in the low half and in the high half. A
+/// window of whole hours, of up to a year, with under 33 million units used, needs only the low half.
+const CALENDAR_BITS: [(u32, u32); 4] = [
+    (25, 8),  // The seconds from the last write to the window's end.
+    (14, 8),  // The whole hours of its length.
+    (0, 12),  // The seconds left over.
+    (25, 26), // The units used.
+];
+
+impl Packed for CalendarWindow {
+    #[inline]
+    fn unpack(number: u128, Beside { written, .. }: Beside<'_>) -> Self {
+        let (mut low, mut high) = (number as u64, (number >> 64) as u64);
+        let [seconds_left, hours, seconds, used] = CALENDAR_BITS.map(|(low_bits, high_bits)| {
+            take_bits(&mut low, low_bits) | take_bits(&mut high, high_bits) << low_bits
+        });
+        let end = (written / SECOND + seconds_left) * SECOND;
+        let start = end.saturating_sub(hours * HOUR + seconds * SECOND);
+        Self { window: Window { start, end }, used }
+    }
+
+    #[inline]
+    fn pack(&self, _period: Micros, written: Micros) -> u128 {
+        let Window { start, end } = self.window;
+        let seconds_left = (end / SECOND).saturating_sub(written / SECOND);
+        let numbers =
+            [seconds_left, (end - start) / HOUR, (end - start) % HOUR / SECOND, self.used];
+        let (mut low, mut high) = (0, 0);
+        for (mut number, (low_bits, high_bits)) in numbers.into_iter().zip(CALENDAR_BITS).rev() {
+            low = low << low_bits | take_bits(&mut number, low_bits);
+            high = high << high_bits | number;
+        }
+        u128::from(high) << 64 | u128::from(low)
+    }
+}
+
+/// Removes the lowest `count` bits, and returns them.
+#[inline]
+fn take_bits(number: &mut u64, count: u32) -> u64 {
+    let bits = *number & ((1 << count) - 1);
+    *number >>= count;
+    bits
 }

@@ -1,4 +1,5 @@
-//! The distinct quotas of one shard's counters, each stored once.
+//! The distinct quotas of one shard's counters, each stored once. They are kept without their anchors,
+//! of which each customer may have one.
 
 use std::collections::HashMap;
 use std::ops::Index;
@@ -20,8 +21,9 @@ struct Shared {
 
 impl Quotas {
     pub(super) fn acquire(&mut self, quota: &Quota) -> Handle {
-        let add = || self.pool.insert(Shared { quota: *quota, users: 0 });
-        let handle = *self.handles.entry(*quota).or_insert_with(add);
+        let quota = quota.unanchored();
+        let add = || self.pool.insert(Shared { quota, users: 0 });
+        let handle = *self.handles.entry(quota).or_insert_with(add);
         self.pool[handle].users += 1;
         handle
     }

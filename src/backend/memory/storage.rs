@@ -9,8 +9,8 @@ use super::pool::{Handle, Pool};
 use super::quotas::Quotas;
 use super::slot::{Extension, Slot};
 use crate::clock::Micros;
+use crate::counter::{CalendarWindow, FixedWindow, SlidingLog, SlidingWindow, TokenBucket};
 use crate::counter::{Chargeable, Check, Counter, Effect, Op, Status};
-use crate::counter::{FixedWindow, SlidingLog, SlidingWindow, TokenBucket};
 use crate::quota::{Algorithm, Quota};
 
 /// Evaluates `$body` with `$usage` as the type that `$algorithm` keeps.
@@ -28,6 +28,10 @@ macro_rules! with_usage_type {
             }
             Algorithm::SlidingWindow => {
                 type $usage = SlidingWindow;
+                $body
+            }
+            Algorithm::Calendar => {
+                type $usage = CalendarWindow;
                 $body
             }
             Algorithm::SlidingLog => {
@@ -105,7 +109,7 @@ impl Storage {
         matches!(check.op, Op::Take { need: 1.., .. })
             && !check.wants_receipt
             && slot.extension.is_none()
-            && self.quota(slot) == check.quota()
+            && self.quota(slot).counts_like(check.quota())
     }
 
     pub(super) fn apply(&mut self, slot: &mut Slot, arguments: Arguments<'_>) -> Effect {
@@ -188,7 +192,7 @@ impl Storage {
             if !is_new_receipt && counter.generation != generation {
                 counter.generation = 0;
             }
-            if effect == Effect::Charged && !IS_USUAL && last_quota != *check.quota() {
+            if effect == Effect::Charged && !IS_USUAL && !last_quota.counts_like(check.quota()) {
                 self.change_quota(slot, check.quota());
             }
             self.store(slot, &counter, check.quota().period);

@@ -13,6 +13,7 @@ use super::parts::{self, Schedule, Sharing};
 use super::settings::Settings;
 use super::{reply, script, wire};
 use crate::backend::remote::{Answers, Failure, Reply};
+use crate::clock::Micros;
 use crate::counter::Checks;
 use crate::error::Error;
 
@@ -29,6 +30,20 @@ pub(super) enum Script {
     InFull,
 }
 
+/// How a call is sent, given what the server has said so far.
+#[derive(Clone, Copy)]
+struct Attempt {
+    script: Script,
+    is_asking: bool,
+    server_time: Option<Micros>,
+}
+
+impl Attempt {
+    fn first(script: Script) -> Self {
+        Self { script, is_asking: false, server_time: None }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Caller<'a> {
     #[cfg_attr(
@@ -41,7 +56,11 @@ pub(super) struct Caller<'a> {
 
 impl Caller<'_> {
     pub(super) fn command(self, script: Script, jobs: &[Job]) -> Cmd {
-        let request = wire::Request::new(jobs, self.settings.supplied_clock.as_ref());
+        self.command_as(Attempt::first(script), jobs)
+    }
+
+    fn command_as(self, Attempt { script, server_time, .. }: Attempt, jobs: &[Job]) -> Cmd {
+        let request = wire::Request::new(jobs, self.settings.supplied_clock.as_ref(), server_time);
         let mut command = Cmd::with_capacity(request.keys.len() + 4, request.size() + 64);
         match script {
             Script::ByHash => command.arg("EVALSHA").arg(script::sha1()),
@@ -58,7 +77,7 @@ impl Caller<'_> {
 
     /// Sends the jobs, on a new connection if need be, and follows redirects.
     pub(super) async fn call(self, node: &Arc<Node>, script: Script, jobs: &[Job]) -> Reply {
-        let reply = self.send(node, script, false, jobs).await;
+        let reply = self.send(node, Attempt::first(script), jobs).await;
         let (node, reply) = self.follow(node.clone(), reply, jobs).await;
         read(&node, reply, jobs)
     }
@@ -78,27 +97,31 @@ impl Caller<'_> {
         read(&last_node, reply, jobs)
     }
 
-    /// Each of these errors proves that the script did not run, so even a refund can be sent again.
+    /// Each of these errors proves that the script changed nothing, so even a refund can be sent again.
     async fn follow(
         self,
         #[allow(unused_mut, reason = "only clusters redirect")] mut node: Arc<Node>,
         mut reply: RedisResult<Vec<u8>>,
         jobs: &[Job],
     ) -> (Arc<Node>, RedisResult<Vec<u8>>) {
-        #[allow(unused_mut, reason = "only clusters redirect")]
-        let mut is_asking = false;
+        let mut attempt = Attempt::first(Script::ByHash);
         for resends in 0..MAX_RESENDS {
             let Err(error) = &reply else { break };
-            let script = match error.code() {
+            attempt.script = match error.code() {
                 // Normal after a restart or a failover.
                 Some("NOSCRIPT") => Script::InFull,
+                // The calendars' windows were chosen by a clock that is far from the server's.
+                Some("WRONGTIME") => {
+                    attempt.server_time = error.detail().and_then(|time| time.parse().ok());
+                    Script::ByHash
+                }
                 #[cfg(feature = "redis-cluster")]
                 Some(code @ ("MOVED" | "ASK")) => {
                     let cluster = self.deployment.cluster();
                     let Some(named) = cluster.and_then(|it| it.redirected(error, &node)) else {
                         break;
                     };
-                    (node, is_asking) = (named, code == "ASK");
+                    (node, attempt.is_asking) = (named, code == "ASK");
                     Script::ByHash
                 }
                 _ => break,
@@ -106,23 +129,17 @@ impl Caller<'_> {
             if resends >= PROMPT_RESENDS {
                 tokio::time::sleep(RESEND_PAUSE).await;
             }
-            reply = self.send(&node, script, is_asking, jobs).await;
+            reply = self.send(&node, attempt, jobs).await;
         }
         (node, reply)
     }
 
-    async fn send(
-        self,
-        node: &Node,
-        script: Script,
-        is_asking: bool,
-        jobs: &[Job],
-    ) -> RedisResult<Vec<u8>> {
+    async fn send(self, node: &Node, attempt: Attempt, jobs: &[Job]) -> RedisResult<Vec<u8>> {
         let mut commands = Pipeline::new();
-        if is_asking {
+        if attempt.is_asking {
             commands.cmd("ASKING");
         }
-        commands.add_command(self.command(script, jobs));
+        commands.add_command(self.command_as(attempt, jobs));
         last_reply(node.ask(&commands, self.time_limit()).await)
     }
 

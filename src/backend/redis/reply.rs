@@ -58,8 +58,10 @@ pub(crate) fn exercise_reply(bytes: &[u8]) -> Option<impl Sized> {
     let (&[algorithm, limit, period, need], mut bytes) = bytes.split_first_chunk()?;
     let period = std::time::Duration::from_millis(1 << (period % 35));
     let quota = Quota::new((1 << (limit % 52)) - 1, period).ok()?;
-    let quota =
-        quota.with_algorithm(Algorithm::RATES[usize::from(algorithm) % Algorithm::RATES.len()]);
+    let quota = match Algorithm::RATES.get(usize::from(algorithm) % (Algorithm::RATES.len() + 1)) {
+        Some(&algorithm) => quota.with_algorithm(algorithm),
+        None => Quota::per_month(quota.limit),
+    };
     let (limit, key) = (crate::limit::Limit::new("fuzz", quota).ok()?, "key".into());
     let cost = 1 << (need % 64);
     let check = Check::new(&limit, &key, cost, crate::counter::Op::admit(cost, false));

@@ -10,6 +10,7 @@ pub(super) const SOURCE: &str = concat!(
     include_str!("../../../lua/log_list.lua"),
     include_str!("../../../lua/sliding_log.lua"),
     include_str!("../../../lua/in_flight.lua"),
+    include_str!("../../../lua/calendar.lua"),
     include_str!("../../../lua/counter.lua"),
     include_str!("../../../lua/batch.lua"),
 );
@@ -77,7 +78,7 @@ mod tests {
         let mut job = Job::probe("", Default::default());
         job.steps[0] = Step { redis_key: algorithm.to_string(), check };
         let jobs = [job];
-        let request = Request::new(&jobs, Some(clock));
+        let request = Request::new(&jobs, Some(clock), None);
         let mut command = redis::cmd("EVAL");
         command.arg(super::SOURCE).arg(1).arg(&request.keys).arg(&request.program[..]);
         let bytes: Vec<u8> = command.query(&mut server.connect()).unwrap();

@@ -6,8 +6,9 @@
 //! | Part | Fields |
 //! |---|---|
 //! | header | now or -1 for Redis's own, expiry margin, u32 generation for new counters, u16 quota count |
-//! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, quotas in flight, locks or refunds, and repeats |
+//! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, quotas in flight, calendars, locks or refunds, and repeats |
 //! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout |
+//! | each calendar quota | the start and the end of its present window, of the one before and of the one after |
 //! | each instruction | u8 kind, u16 first and last key number, u16 quota number, need, amount |
 //! | after a refund | u32 generation, instant of the charge, running total after it |
 //! | after a repeat | u16 count |
@@ -31,7 +32,12 @@ pub(super) struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    pub(super) fn new(jobs: &'a [Job], supplied_clock: Option<&Clock>) -> Self {
+    /// `server_time` is Redis's own, if it has said that this machine's is far off.
+    pub(super) fn new(
+        jobs: &'a [Job],
+        supplied_clock: Option<&Clock>,
+        server_time: Option<Micros>,
+    ) -> Self {
         let mut program = Program::expecting(jobs.len());
         for run in jobs.chunk_by(Job::is_repeated_by) {
             match &run[0].steps[..] {
@@ -40,7 +46,7 @@ impl<'a> Request<'a> {
                 steps => program.push_together(steps),
             }
         }
-        Self { program: program.to_bytes(supplied_clock), keys: program.keys.in_order }
+        Self { program: program.to_bytes(supplied_clock, server_time), keys: program.keys.in_order }
     }
 
     pub(super) fn size(&self) -> usize {
@@ -163,7 +169,7 @@ impl<'a> Program<'a> {
         self.instructions.iter().any(|instruction| is_wanted(instruction.action.kind))
     }
 
-    fn parts_to_build(&self) -> [bool; 7] {
+    fn parts_to_build(&self) -> [bool; 8] {
         let uses = |algorithm| self.quotas.in_order.iter().any(|(it, _)| it.algorithm == algorithm);
         [
             uses(Algorithm::TokenBucket),
@@ -171,16 +177,18 @@ impl<'a> Program<'a> {
             uses(Algorithm::SlidingWindow),
             uses(Algorithm::SlidingLog),
             uses(Algorithm::InFlight),
+            uses(Algorithm::Calendar),
             self.quotas.in_order.iter().any(|&(_, lockout)| lockout > 0)
                 || self.has_kind(|kind| matches!(kind, Opcode::Refund(_) | Opcode::Pause)),
             self.has_kind(|kind| matches!(kind, Opcode::Repeat(_))),
         ]
     }
 
-    fn to_bytes(&self, supplied_clock: Option<&Clock>) -> Vec<u8> {
+    fn to_bytes(&self, supplied_clock: Option<&Clock>, server_time: Option<Micros>) -> Vec<u8> {
         let quotas = &self.quotas.in_order;
-        let mut bytes = Vec::with_capacity(29 + 41 * quotas.len() + 25 * self.instructions.len());
-        bytes.put_f64_le(supplied_clock.map_or(-1.0, |clock| clock.now() as f64));
+        let mut bytes = Vec::with_capacity(30 + 41 * quotas.len() + 25 * self.instructions.len());
+        let supplied_time = supplied_clock.map(Clock::now);
+        bytes.put_f64_le(supplied_time.map_or(-1.0, |now| now as f64));
         put_numbers(&mut bytes, [supplied_clock.map_or(0, Clock::expiry_margin)]);
         bytes.put_u32_le(fastrand::u32(..));
         bytes.put_u16_le(quotas.len() as u16);
@@ -189,6 +197,10 @@ impl<'a> Program<'a> {
             bytes.put_u8(code(quota.algorithm));
             put_numbers(&mut bytes, [quota.period, quota.limit, quota.capacity]);
             put_numbers(&mut bytes, [quota.ceiling(), *lockout]);
+        }
+        let mut time = supplied_time.or(server_time);
+        for (quota, _) in quotas.iter().filter(|(quota, _)| quota.is_calendar()) {
+            put_windows(&mut bytes, quota, *time.get_or_insert_with(|| Clock::system().now()));
         }
         self.instructions.iter().for_each(|instruction| instruction.put(&mut bytes));
         bytes
@@ -224,6 +236,17 @@ fn code(algorithm: Algorithm) -> u8 {
         Algorithm::SlidingWindow => 4,
         Algorithm::SlidingLog => 5,
         Algorithm::InFlight => 6,
+        Algorithm::Calendar => 7,
+    }
+}
+
+/// The script takes the first that holds its time, so a clock that is off by less than a window is harmless.
+fn put_windows(bytes: &mut Vec<u8>, quota: &Quota, time: Micros) {
+    let present = quota.window_at(time);
+    let (before, after) =
+        (quota.window_at(present.start.saturating_sub(1)), quota.window_at(present.end));
+    for window in [present, before, after] {
+        put_numbers(bytes, [window.start, window.end]);
     }
 }
 

@@ -1,1 +1,0 @@
-//! Calendar quotas: their text, and their windows.
