@@ -35,6 +35,19 @@ impl Denial {
     }
 
     /// The outcomes of the enforced limits that refused.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let hourly = Limit::new("hourly", Quota::per_hour(10))?;
+    /// let daily = Limit::new("daily", Quota::per_day(100))?;
+    ///
+    /// let charges = [&hourly, &daily].map(|limit| Charge::new(limit, "ada").cost(50));
+    /// let denial = limiter.check_all_sync(charges)?.into_result().unwrap_err();
+    /// assert!(denial.violations().map(|outcome| outcome.name()).eq(["hourly"]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn violations(&self) -> impl Iterator<Item = &Outcome> {
         self.0.outcomes().iter().filter(|outcome| outcome.status.refuses())
     }

@@ -120,6 +120,19 @@ impl Decision {
     }
 
     /// The fewest units left under any enforced limit. `None` if no such limit was counted.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let hourly = Limit::new("hourly", Quota::per_hour(10))?;
+    /// let daily = Limit::new("daily", Quota::per_day(100))?;
+    ///
+    /// let decision = limiter.check_all_sync([Charge::new(&hourly, "ada"), Charge::new(&daily, "ada")])?;
+    /// assert_eq!(decision.remaining(), Some(9));
+    /// assert_eq!(decision.outcome("daily").unwrap().remaining(), 99);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn remaining(&self) -> Option<u64> {
         self.statuses().filter(|status| status.is_binding()).map(Status::remaining).min()
     }
@@ -156,6 +169,27 @@ impl Decision {
     /// # Errors
     ///
     /// A [`Denial`], which converts to the response that the layer would send.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use tower_quota::{Denial, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// async fn export(limiter: &Limiter, exports: &Limit) -> Result<&'static str, Denial> {
+    ///     limiter.check(exports, "ada").await.into_result()?;
+    ///     Ok("Exported")
+    /// }
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let exports = Limit::new("exports", Quota::per_day(1))?;
+    /// assert_eq!(export(&limiter, &exports).await?, "Exported");
+    /// let denial = export(&limiter, &exports).await.unwrap_err();
+    /// assert_eq!(axum::response::IntoResponse::into_response(denial).status(), 429);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn into_result(self) -> Result<Self, Denial> {
         if self.is_admitted() { Ok(self) } else { Err(Denial::new(self)) }
     }

@@ -9,6 +9,20 @@ use crate::identity::{Framed, KeyId, Name};
 use crate::quota::Quota;
 
 /// What one limit said about a request, and how its counter stood afterwards.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_quota::{Charge, Limit, Limiter, ManualClock, MemoryBackend, Quota};
+///
+/// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+/// let tokens = Limit::new("tokens", Quota::per_minute(60))?;
+///
+/// let decision = limiter.check_all_sync([Charge::new(&tokens, "ada").cost(20)])?;
+/// let outcome = decision.outcome("tokens").unwrap();
+/// assert_eq!((outcome.used(), outcome.remaining()), (20, 40));
+/// assert_eq!(outcome.reset_after(), Duration::from_secs(20));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct Outcome {
     pub(crate) name: Name,

@@ -40,6 +40,21 @@ pub struct Key {
 
 impl Key {
     /// The key that [`key::header`](crate::key::header) takes from a request with this header.
+    ///
+    /// Use it to [exempt](crate::Rule::exempt_keys) that client, or to reach its counter in a
+    /// direct call.
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::{Key, key};
+    ///
+    /// let (head, ()) = Request::get("/").header("x-api-key", "internal").body(())?.into_parts();
+    /// let key = key::header("x-api-key").extract(&head)?;
+    ///
+    /// assert_eq!(key, Some(Key::header("X-API-Key", "internal")));
+    /// assert_ne!(key, Some(Key::from("internal")));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn header(name: &str, value: impl AsRef<[u8]>) -> Self {
         Self::named(Source::Header, &name.trim().to_ascii_lowercase(), value.as_ref())
     }
@@ -55,6 +70,15 @@ impl Key {
     }
 
     /// An address, with IPv6 grouped by `ipv6_prefix` bits (128 at most) in place of 64.
+    ///
+    /// ```
+    /// use tower_quota::Key;
+    ///
+    /// let site = |address: &str| Key::network(address.parse().unwrap(), 48);
+    ///
+    /// assert_eq!(site("2001:db8:7:1::1"), site("2001:db8:7:2::1"));
+    /// assert_ne!(site("2001:db8:7:1::1"), site("2001:db8:8:1::1"));
+    /// ```
     #[inline(always)]
     pub fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address {

@@ -16,6 +16,20 @@ pub fn peer_ip() -> Extractor {
 }
 
 /// The client's address, as the trusted proxies report it. IPv6 addresses count by their /64.
+///
+/// ```
+/// use http::Request;
+/// use tower_quota::key::{self, Proxies, PeerAddr};
+///
+/// let client = key::client_ip(Proxies::cidrs(["10.0.0.0/8"])?);
+///
+/// let peer = PeerAddr::from(std::net::IpAddr::from([10, 0, 0, 5]));
+/// // The client wrote the first entry, and the proxy the second.
+/// let request = Request::get("/").extension(peer).header("x-forwarded-for", "1.1.1.1, 192.0.2.7");
+/// let (head, ()) = request.body(())?.into_parts();
+/// assert_eq!(client.extract(&head)?, Some(std::net::IpAddr::from([192, 0, 2, 7]).into()));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn client_ip(proxies: Proxies) -> Extractor {
     client_network(proxies, DEFAULT_IPV6_PREFIX)
 }

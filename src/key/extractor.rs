@@ -57,6 +57,19 @@ impl Extractor {
     }
 
     /// This key if the request has it, and otherwise `other`'s.
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::key::{self, PeerAddr};
+    /// use tower_quota::Key;
+    ///
+    /// let caller = key::bearer_token().or(key::peer_ip());
+    ///
+    /// let peer = std::net::IpAddr::from([192, 0, 2, 1]);
+    /// let (head, ()) = Request::get("/").extension(PeerAddr::from(peer)).body(())?.into_parts();
+    /// assert_eq!(caller.extract(&head)?, Some(Key::from(peer)));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn or(self, other: Self) -> Self {
         let fault = self.fault.clone().or(other.fault.clone());
         let may_be_missing = self.may_be_missing && other.may_be_missing;
@@ -76,6 +89,18 @@ impl Extractor {
     }
 
     /// Both keys as one, which equals the key of the tuple of both. It is missing if either is.
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::{Key, key};
+    ///
+    /// let both = key::header("x-tenant").and(key::query("model"));
+    ///
+    /// let (head, ()) = Request::get("/?model=small").header("x-tenant", "acme").body(())?.into_parts();
+    /// let expected = Key::from((Key::header("x-tenant", "acme"), Key::query("model", "small")));
+    /// assert_eq!(both.extract(&head)?, Some(expected));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn and(self, other: Self) -> Self {
         let fault = self.fault.clone().or(other.fault.clone());
         let may_be_missing = self.may_be_missing || other.may_be_missing;

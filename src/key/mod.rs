@@ -48,6 +48,17 @@ use crate::identity::{Key, Source};
 /// A header's value, without the spaces around it. An empty or repeated header is a missing key.
 ///
 /// A name that is not a header's is an error when the layer is built.
+///
+/// A client can invent a new value for each request, so keep a rule by address beside this.
+///
+/// ```
+/// use http::Request;
+/// use tower_quota::{Key, key};
+///
+/// let (head, ()) = Request::get("/").header("x-tenant", " acme ").body(())?.into_parts();
+/// assert_eq!(key::header("X-Tenant").extract(&head)?, Some(Key::header("x-tenant", "acme")));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn header(name: impl AsRef<str>) -> Extractor {
     let name = match header_name(name.as_ref()) {
         Ok(name) => name,
@@ -67,6 +78,15 @@ pub fn header(name: impl AsRef<str>) -> Extractor {
 }
 
 /// The token of an `Authorization: Bearer` header. It is not verified.
+///
+/// ```
+/// use http::Request;
+/// use tower_quota::{Key, key};
+///
+/// let (head, ()) = Request::get("/").header("authorization", "bearer sk-1").body(())?.into_parts();
+/// assert_eq!(key::bearer_token().extract(&head)?, Some(Key::bearer_token("sk-1")));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn bearer_token() -> Extractor {
     from_fn(|request| {
         let (scheme, token) = sole_header(request, &AUTHORIZATION)?.split_at_checked(6)?;
@@ -78,6 +98,15 @@ pub fn bearer_token() -> Extractor {
 }
 
 /// A query parameter, percent-decoded. An empty or repeated parameter is a missing key.
+///
+/// ```
+/// use http::Request;
+/// use tower_quota::{Key, key};
+///
+/// let (head, ()) = Request::get("/search?user=ada%20l").body(())?.into_parts();
+/// assert_eq!(key::query("user").extract(&head)?, Some(Key::query("user", "ada l")));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn query(name: impl Into<String>) -> Extractor {
     let name = name.into();
     from_fn(move |request| {
@@ -90,6 +119,20 @@ pub fn query(name: impl Into<String>) -> Extractor {
 
 /// What `key` makes of the request's extension of type `T`, such as the account that an
 /// authentication layer in front has put there.
+///
+/// ```
+/// use http::Request;
+/// use tower_quota::{Key, key};
+///
+/// #[derive(Clone)]
+/// struct Account {
+///     id: u64,
+/// }
+///
+/// let (head, ()) = Request::get("/").extension(Account { id: 7 }).body(())?.into_parts();
+/// assert_eq!(key::extension(|account: &Account| account.id).extract(&head)?, Some(Key::from(7)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn extension<T, K>(key: impl Fn(&T) -> K + Send + Sync + 'static) -> Extractor
 where
     T: Send + Sync + 'static,
@@ -138,6 +181,17 @@ pub fn constant(key: impl Into<Key>) -> Extractor {
 /// Whatever `extract` returns. `None` is a missing key.
 ///
 /// To key on text in the request, return `Some(Key::from(text))`.
+///
+/// ```
+/// use http::Request;
+/// use tower_quota::{Key, key};
+///
+/// let tenant = key::from_fn(|request| request.uri.host()?.split('.').next().map(Key::from));
+///
+/// let (head, ()) = Request::get("https://acme.example.com/").body(())?.into_parts();
+/// assert_eq!(tenant.extract(&head)?, Some(Key::from("acme")));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn from_fn<K: Into<Key>>(
     extract: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
 ) -> Extractor {

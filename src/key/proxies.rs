@@ -81,6 +81,18 @@ impl Proxies {
     ///
     /// It needs no peer address, so it serves Unix sockets. It is safe only if nothing can reach the
     /// server except through all of them.
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::key::{Proxies, PeerAddr};
+    ///
+    /// let peer = PeerAddr::from(std::net::IpAddr::from([10, 0, 0, 5]));
+    /// let request = Request::get("/").extension(peer).header("x-forwarded-for", "192.0.2.7, 10.0.0.4");
+    /// let (head, ()) = request.body(())?.into_parts();
+    ///
+    /// assert_eq!(Proxies::hops(2).client_address(&head), Some([192, 0, 2, 7].into()));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn hops(count: u8) -> Self {
         if count == 0 { Self::none() } else { Self::trusting(Trust::Hops(count.into())) }
     }
@@ -102,6 +114,19 @@ impl Proxies {
     /// # Errors
     ///
     /// If it is not a header's name.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::key::Proxies;
+    ///
+    /// let proxies = Proxies::hops(1).header("CF-Connecting-IP")?;
+    ///
+    /// let (head, ()) = Request::get("/").header("cf-connecting-ip", "192.0.2.7").body(())?.into_parts();
+    /// assert_eq!(proxies.client_address(&head), Some([192, 0, 2, 7].into()));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn header(mut self, name: impl AsRef<str>) -> Result<Self, Error> {
         self.header = header_name(name.as_ref())?;
         self.syntax = Syntax::of(&self.header);

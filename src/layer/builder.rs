@@ -41,6 +41,23 @@ impl RateLimitLayerBuilder {
     }
 
     /// Lets through, uncounted, the requests that pass `predicate` or any other one given here.
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
+    ///     .rule(Rule::new("closed", Quota::per_hour(0), key::constant("all")))
+    ///     .skip(|request| request.uri.path() == "/healthz")
+    ///     .build()?;
+    ///
+    /// let (head, ()) = Request::get("/healthz").body(())?.into_parts();
+    /// assert!(layer.explain(&head).await?.is_admitted());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn skip(mut self, predicate: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
         self.skips.push(Arc::new(predicate));
         self
@@ -49,6 +66,25 @@ impl RateLimitLayerBuilder {
     /// [Skips](Self::skip) the clients in `networks`, as `proxies` report them.
     ///
     /// A request from a trusted proxy that names no client counts as the proxy's own.
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::key::{self, Networks, Proxies, PeerAddr};
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
+    ///     .rule(Rule::new("closed", Quota::per_hour(0), key::peer_ip()))
+    ///     .exempt(Networks::cidrs(["10.0.0.0/8"])?, Proxies::none())
+    ///     .build()?;
+    ///
+    /// let peer = PeerAddr::from(std::net::IpAddr::from([10, 0, 0, 5]));
+    /// let (head, ()) = Request::get("/").extension(peer).body(())?.into_parts();
+    /// assert!(layer.explain(&head).await?.is_admitted());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn exempt(self, networks: Networks, proxies: Proxies) -> Self {
         self.skip(move |request| {
             proxies.client_address(request).is_some_and(|client| networks.contains(client))
@@ -56,6 +92,29 @@ impl RateLimitLayerBuilder {
     }
 
     /// Which quota headers to send.
+    ///
+    /// The default is `X-RateLimit-Limit`, `X-RateLimit-Remaining` and `X-RateLimit-Reset`. A
+    /// denial has `Retry-After` in every style.
+    ///
+    /// ```
+    /// use axum::{Router, body::Body, routing::get};
+    /// use http::Request;
+    /// use tower::ServiceExt;
+    /// use tower_quota::{HeaderStyle, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
+    ///     .rule(Rule::new("api", Quota::per_minute(60), key::constant("all")))
+    ///     .headers(HeaderStyle::Draft11)
+    ///     .build()?;
+    /// let app = Router::new().route("/", get("Hello")).layer(layer);
+    ///
+    /// let response = app.oneshot(Request::new(Body::empty())).await?;
+    /// assert_eq!(response.headers()["ratelimit-policy"], r#""api";q=60;w=60"#);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn headers(mut self, style: HeaderStyle) -> Self {
         self.renderer.style = style;
         self

@@ -74,6 +74,28 @@ impl RateLimitLayer {
     /// `quota` for each [peer address](key::peer_ip), counted in this process.
     ///
     /// The rule is named after the quota, such as `ip-60-per-60s`.
+    ///
+    /// Behind a proxy the peer is the proxy, so use [`per_key`](Self::per_key) with
+    /// [`key::client_ip`].
+    ///
+    /// ```
+    /// use axum::{Router, body::Body, routing::get};
+    /// use http::Request;
+    /// use tower::ServiceExt;
+    /// use tower_quota::test_util::RequestExt;
+    /// use tower_quota::{Quota, RateLimitLayer};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let app = Router::new().route("/", get("Hello")).layer(RateLimitLayer::per_ip(Quota::per_hour(1)));
+    ///
+    /// for status in [200, 429] {
+    ///     let request = Request::new(Body::empty()).with_peer([192, 0, 2, 1]);
+    ///     assert_eq!(app.clone().oneshot(request).await?.status(), status);
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn per_ip(quota: Quota) -> Self {
         Self::with_one_rule("ip", quota, key::peer_ip()).expect("the name and the key are valid")
     }
@@ -132,6 +154,24 @@ impl RateLimitLayer {
     /// # Errors
     ///
     /// As [`build`](RateLimitLayerBuilder::build). The old rules then stay.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let api = |quota| Rule::new("api", quota, key::constant("all"));
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(api(Quota::per_hour(100))).build()?;
+    ///
+    /// layer.replace_rules([api(Quota::per_hour(500))])?;
+    /// let (head, ()) = Request::get("/").body(())?.into_parts();
+    /// assert_eq!(layer.explain(&head).await?.remaining(), Some(500));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn replace_rules(&self, rules: impl IntoIterator<Item = Rule>) -> Result<(), Error> {
         self.0.rules.replace(Rules::new(rules)?, self.limiter());
         Ok(())
@@ -143,6 +183,25 @@ impl RateLimitLayer {
     /// # Errors
     ///
     /// If the head lacks a peer address or a key that a rule requires.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::{Key, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let rule = Rule::new("api", Quota::per_hour(100), key::bearer_token());
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(rule).build()?;
+    ///
+    /// let (head, ()) = Request::get("/").header("authorization", "Bearer sk-1").body(())?.into_parts();
+    /// let decision = layer.explain(&head).await?;
+    /// let api = decision.outcome("api").unwrap();
+    /// assert_eq!((api.key_id(), api.remaining()), (Key::bearer_token("sk-1").id(), 100));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn explain(&self, request: &Parts) -> Result<Decision, Error> {
         let (rules, matches) = self.matches(request)?;
         Ok(self.limiter().peek_checks(&rules.checks(&matches)).await)
@@ -170,6 +229,27 @@ impl RateLimitLayer {
     ///
     /// If no rule of that name applies to the request, the head lacks what the rule needs, or the
     /// backend fails.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::{Key, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let logins = Limit::new("logins", Quota::per_hour(5))?;
+    /// let rule = Rule::from_limit(logins.clone(), key::query("user"));
+    /// let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).build()?;
+    /// limiter.charge(&logins, Key::query("user", "ada"), 5).await;
+    ///
+    /// let (head, ()) = Request::get("/login?user=ada").body(())?.into_parts();
+    /// layer.reset_rule("logins", &head).await?;
+    /// assert_eq!(layer.explain(&head).await?.remaining(), Some(5));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn reset_rule(&self, name: &str, request: &Parts) -> Result<(), Error> {
         let rules = self.0.rules.load().clone();
         let found =

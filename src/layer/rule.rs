@@ -139,6 +139,22 @@ impl Rule {
     }
 
     /// Applies the rule only to requests that pass `predicate`, and every other one given here.
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let writes = Rule::new("writes", Quota::per_hour(100), key::constant("all"))
+    ///     .when(|request| !request.method.is_safe());
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(writes).build()?;
+    ///
+    /// let (head, ()) = Request::get("/").body(())?.into_parts();
+    /// assert!(layer.explain(&head).await?.outcomes().is_empty());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn when(mut self, predicate: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
         self.options.conditions.push(Arc::new(predicate));
         self
@@ -184,6 +200,27 @@ impl Rule {
     }
 
     /// What to do with a request that lacks the key.
+    ///
+    /// By default all such requests share one counter, so that leaving the key out is no way round
+    /// the limit.
+    ///
+    /// ```
+    /// use axum::{Router, body::Body, routing::get};
+    /// use http::Request;
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Limiter, MemoryBackend, OnMissingKey, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let rule = Rule::new("api", Quota::per_hour(100), key::header("x-api-key"))
+    ///     .on_missing_key(OnMissingKey::Reject);
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(rule).build()?;
+    /// let app = Router::new().route("/", get("Hello")).layer(layer);
+    ///
+    /// assert_eq!(app.oneshot(Request::new(Body::empty())).await?.status(), 400);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn on_missing_key(mut self, action: OnMissingKey) -> Self {
         self.options.on_missing_key = action;
         self
@@ -193,6 +230,22 @@ impl Rule {
     ///
     /// A key keeps its source, so plain text never equals a header's value: name that with
     /// [`Key::header`], [`Key::bearer_token`] or [`Key::query`]. The mistake is logged.
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::{Key, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let closed = Rule::new("closed", Quota::per_hour(0), key::header("x-api-key"))
+    ///     .exempt_keys([Key::header("x-api-key", "internal")]);
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(closed).build()?;
+    ///
+    /// let (head, ()) = Request::get("/").header("x-api-key", "internal").body(())?.into_parts();
+    /// assert!(layer.explain(&head).await?.is_admitted());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn exempt_keys(mut self, keys: impl IntoIterator<Item: Into<Key>>) -> Self {
         self.options.exempt_keys.extend(keys.into_iter().map(Into::into));
         self
@@ -200,6 +253,28 @@ impl Rule {
 
     /// Takes each request's [`Allowance`] from `hook`. A plan that needs a lookup should come from
     /// an authentication layer in front, through the request's extensions.
+    ///
+    /// Give every plan the same period and algorithm, so that a customer who changes plan keeps
+    /// what was used.
+    ///
+    /// ```
+    /// use http::Request;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// #[derive(Clone)]
+    /// struct Plan(Quota);
+    ///
+    /// let hourly = Rule::new("hourly", Quota::per_hour(100), key::constant("all"))
+    ///     .quota_from(|request, _key| request.extensions.get().map(|Plan(quota)| *quota));
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(hourly).build()?;
+    ///
+    /// let (head, ()) = Request::get("/").extension(Plan(Quota::per_hour(5_000))).body(())?.into_parts();
+    /// assert_eq!(layer.explain(&head).await?.remaining(), Some(5_000));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn quota_from<A: Into<Allowance>>(
         mut self,
         hook: impl Fn(&Parts, &Key) -> A + Send + Sync + 'static,
@@ -209,12 +284,53 @@ impl Rule {
     }
 
     /// Takes each request's cost from `hook`. Cost 0 is always admitted.
+    ///
+    /// A cost above the quota's burst can never be admitted, and is refused with no `Retry-After`.
+    ///
+    /// ```
+    /// use axum::{Router, body::Body, routing::get};
+    /// use http::Request;
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let points = Rule::new("points", Quota::per_hour(100), key::constant("all"))
+    ///     .cost_from(|request| if request.uri.path() == "/export" { 20 } else { 1 });
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(points).build()?;
+    /// let app = Router::new().route("/export", get("Done")).layer(layer);
+    ///
+    /// let response = app.oneshot(Request::get("/export").body(Body::empty())?).await?;
+    /// assert_eq!(response.headers()["x-ratelimit-remaining"], "80");
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn cost_from(mut self, hook: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
         self.options.cost = Some(Arc::new(hook));
         self
     }
 
     /// Counts only the requests that end a certain way.
+    ///
+    /// ```
+    /// use axum::{Router, body::Body, routing::get};
+    /// use http::Request;
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Count, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let failures = Rule::new("failures", Quota::per_hour(1), key::constant("all")).count(Count::failures());
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(failures).build()?;
+    /// let app = Router::new().route("/", get("Hello")).layer(layer);
+    ///
+    /// for (path, status) in [("/", 200), ("/", 200), ("/missing", 404), ("/", 429)] {
+    ///     let response = app.clone().oneshot(Request::get(path).body(Body::empty())?).await?;
+    ///     assert_eq!(response.status(), status);
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn count(mut self, count: Count) -> Self {
         self.options.count = count;
         self
@@ -224,6 +340,29 @@ impl Rule {
     /// can read the decision and take this rule's [`Receipt`](crate::Receipt).
     ///
     /// If the handler takes the receipt before it responds, [`count`](Self::count) leaves it alone.
+    ///
+    /// ```
+    /// use axum::{Extension, Router, body::Body, routing::get};
+    /// use http::Request;
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Admission, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// async fn search(admission: Extension<Admission>) {
+    ///     admission.take_receipt("rows").unwrap().settle(30).await.unwrap();
+    /// }
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let rows = Limit::new("rows", Quota::per_day(1_000))?;
+    /// let rule = Rule::from_limit(rows.clone(), key::constant("all")).cost_from(|_| 100).with_receipt();
+    /// let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).build()?;
+    ///
+    /// Router::new().route("/", get(search)).layer(layer).oneshot(Request::new(Body::empty())).await?;
+    /// assert_eq!(limiter.usage(&rows, "all").await?.used(), 30);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn with_receipt(mut self) -> Self {
         self.options.has_receipt = true;
         self
@@ -235,6 +374,30 @@ impl Rule {
     /// An estimate of 0 is refused when nothing remains. A request that fails before the handler
     /// takes the meter, such as a 401 or a 404, gets its estimate back, unless the rule's
     /// [`count`](Self::count) says otherwise.
+    ///
+    /// ```
+    /// use axum::{Extension, Router, body::Body, routing::get};
+    /// use http::Request;
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Admission, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// async fn search(admission: Extension<Admission>) {
+    ///     let mut meter = admission.take_meter("rows").unwrap();
+    ///     meter.add(30);
+    /// }
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let rows = Limit::new("rows", Quota::per_day(1_000))?;
+    /// let rule = Rule::from_limit(rows.clone(), key::constant("all")).cost_from(|_| 100).metered();
+    /// let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).build()?;
+    ///
+    /// Router::new().route("/", get(search)).layer(layer).oneshot(Request::new(Body::empty())).await?;
+    /// assert_eq!(limiter.usage(&rows, "all").await?.used(), 30);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn metered(mut self) -> Self {
         self.options.is_metered = true;
         self.options.count.default_to_successes();
@@ -246,6 +409,28 @@ impl Rule {
     ///
     /// A request waits only if every rule that denies it allows that long, and a gRPC request never
     /// past its `grpc-timeout`. While it waits it holds none of the inner service's capacity.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use axum::{Router, body::Body, routing::get};
+    /// use http::Request;
+    /// use tower::ServiceExt;
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let paced = Rule::new("paced", Quota::per_second(100).with_burst(1), key::constant("all"))
+    ///     .max_wait(Duration::from_secs(2));
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(paced).build()?;
+    /// let app = Router::new().route("/", get("Hello")).layer(layer);
+    ///
+    /// // These are admitted 10 ms apart, where all but the first would have been refused.
+    /// for _ in 0..3 {
+    ///     assert_eq!(app.clone().oneshot(Request::new(Body::empty())).await?.status(), 200);
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn max_wait(mut self, max_wait: Duration) -> Self {
         self.options.max_wait = crate::limiter::longest(max_wait);
         self

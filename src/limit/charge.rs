@@ -49,6 +49,22 @@ impl Charge {
     /// charge when it is settled or dropped, so concurrent calls can overshoot the limit.
     ///
     /// [`check_all`](crate::Limiter::check_all) issues no receipt, so it never charges this.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let rows = Limit::new("rows", Quota::per_day(1_000))?;
+    ///
+    /// let admission = limiter.reserve([Charge::new(&rows, "ada").afterwards()]).await?;
+    /// assert_eq!(limiter.usage(&rows, "ada").await?.used(), 0);
+    /// admission.take_receipt("rows").unwrap().settle(250).await?;
+    /// assert_eq!(limiter.usage(&rows, "ada").await?.used(), 250);
+    /// # Ok(())
+    /// # }
+    /// ```
     #[must_use]
     pub fn afterwards(mut self) -> Self {
         self.afterwards = true;
@@ -57,6 +73,23 @@ impl Charge {
 
     /// Makes the cost an estimate, which a [`Meter`](crate::Meter) will replace. Unlike a plain cost
     /// of 0, an estimate of 0 is refused when nothing remains.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let tokens = Limit::new("tokens", Quota::per_day(1_000))?;
+    /// let unknown = || Charge::new(&tokens, "ada").cost(0).metered();
+    ///
+    /// let mut meter = limiter.reserve([unknown()]).await?.take_meter("tokens").unwrap();
+    /// meter.add(1_000);
+    /// meter.settle().await?;
+    /// assert!(limiter.reserve([unknown()]).await.is_err());
+    /// # Ok(())
+    /// # }
+    /// ```
     #[must_use]
     pub fn metered(mut self) -> Self {
         self.is_metered = true;

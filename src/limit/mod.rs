@@ -70,6 +70,20 @@ impl Limit {
     }
 
     /// The same limit under another quota, such as one customer's plan.
+    ///
+    /// It counts on the same counters, and so keeps what a key has used, if the algorithm and the
+    /// period are the same.
+    ///
+    /// ```
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let hourly = Limit::new("hourly", Quota::per_hour(100))?;
+    /// let paid = hourly.with_quota(Quota::per_hour(5_000));
+    ///
+    /// assert_eq!(limiter.check_sync(&paid, "ada")?.remaining(), Some(4_999));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn with_quota(mut self, quota: Quota) -> Self {
         if (quota.algorithm, quota.period) != (self.quota.algorithm, self.quota.period) {
@@ -81,6 +95,21 @@ impl Limit {
 
     /// Refuses a key for `duration` (366 days at most) from its first denial. Denials meanwhile do
     /// not extend it.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    ///
+    /// let clock = ManualClock::new();
+    /// let limiter = Limiter::new(MemoryBackend::new().clock(clock.clone()));
+    /// let logins = Limit::new("logins", Quota::per_minute(1))?.lockout(Duration::from_secs(900));
+    ///
+    /// assert!(limiter.check_sync(&logins, "ada")?.is_admitted());
+    /// assert!(!limiter.check_sync(&logins, "ada")?.is_admitted());
+    /// clock.advance(Duration::from_secs(600));
+    /// assert_eq!(limiter.check_sync(&logins, "ada")?.retry_after(), Some(Duration::from_secs(300)));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn lockout(mut self, duration: Duration) -> Self {
         self.lockout = clock::micros(duration).min(MAX_PERIOD);
@@ -115,6 +144,20 @@ impl Limit {
     }
 
     /// Counts and reports, but never refuses and never appears in headers.
+    ///
+    /// Use it to see whom a new limit would refuse, in the metrics or in a
+    /// [hook](crate::LimiterBuilder::on_decision), before it refuses anyone.
+    ///
+    /// ```
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let trial = Limit::new("trial", Quota::per_hour(0))?.shadow();
+    ///
+    /// let decision = limiter.check_sync(&trial, "ada")?;
+    /// assert!(decision.is_admitted() && decision.outcomes()[0].is_denied());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn shadow(mut self) -> Self {
         self.shadow = true;
@@ -129,6 +172,22 @@ impl Limit {
     }
 
     /// Overrides the limiter's policy for when the backend fails.
+    ///
+    /// ```
+    /// use tower_quota::test_util::FaultyBackend;
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota, Verdict};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let backend = FaultyBackend::new(MemoryBackend::new());
+    /// let limiter = Limiter::new(backend.clone());
+    /// let payouts = Limit::new("payouts", Quota::per_day(3))?.on_failure(OnFailure::reject());
+    ///
+    /// backend.fail();
+    /// assert_eq!(limiter.check(&payouts, "ada").await.verdict(), Verdict::Unavailable);
+    /// # Ok(())
+    /// # }
+    /// ```
     #[must_use]
     pub fn on_failure(mut self, policy: OnFailure) -> Self {
         self.on_failure = Some(policy);

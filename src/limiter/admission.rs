@@ -55,6 +55,21 @@ impl Admission {
     ///
     /// `None` if it was taken already, or if the limit charged nothing: it did not apply, its cost
     /// was 0 and not an estimate, its quota is in flight, or it is a shadow that would have denied.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let tokens = Limit::new("tokens", Quota::per_day(1_000))?;
+    ///
+    /// let admission = limiter.reserve([Charge::new(&tokens, "ada").cost(400)]).await?;
+    /// assert_eq!(admission.take_receipt("tokens").map(|receipt| receipt.cost()), Some(400));
+    /// assert!(admission.take_receipt("tokens").is_none());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn take_receipt(&self, name: &str) -> Option<Receipt> {
         self.take_named(name, |outcome| outcome.status.needs_room())
     }

@@ -34,6 +34,25 @@ impl LimiterBuilder {
     }
 
     /// What to do while the backend fails, for the limits that do not say.
+    ///
+    /// The default is [`OnFailure::local`] for one replica, under which each process allows the
+    /// whole quota. Say how many replicas there are, and together they allow about the quota.
+    ///
+    /// ```
+    /// use tower_quota::test_util::FaultyBackend;
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let backend = FaultyBackend::new(MemoryBackend::new());
+    /// let limiter = Limiter::builder(backend.clone()).on_failure(OnFailure::local().replicas(4)).build();
+    /// let api = Limit::new("api", Quota::per_hour(100))?;
+    ///
+    /// backend.fail();
+    /// assert_eq!(limiter.check(&api, "ada").await.remaining(), Some(24));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn on_failure(mut self, policy: OnFailure) -> Self {
         self.on_failure = policy;
         self
@@ -58,6 +77,22 @@ impl LimiterBuilder {
 
     /// The most requests that may [wait](Limiter::acquire) in this process: by default 10,000 on one
     /// key's counter, and 100,000 in all. Any more are refused at once.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::builder(MemoryBackend::new()).max_waiting(0, 0).build();
+    /// let api = Limit::new("api", Quota::per_minute(1))?;
+    /// let acquire = || limiter.acquire([Charge::new(&api, "ada")], Duration::from_secs(90));
+    ///
+    /// assert!(acquire().await.is_ok());
+    /// assert!(acquire().await.is_err(), "it may wait long enough, but there is no place to");
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn max_waiting(mut self, for_each_key: usize, in_all: usize) -> Self {
         self.max_waiting = Caps { for_each_key, in_all };
         self

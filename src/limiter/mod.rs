@@ -89,6 +89,22 @@ impl Limiter {
     ///
     /// If it is cancelled, the charge is withdrawn unless it has been sent to the backend, and stands
     /// if it has.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+    /// let searches = Limit::new("searches", Quota::per_minute(1))?;
+    ///
+    /// assert!(limiter.check(&searches, "ada").await.is_admitted());
+    /// assert_eq!(limiter.check(&searches, "ada").await.retry_after(), Some(Duration::from_secs(60)));
+    /// assert!(limiter.check(&searches, "grace").await.is_admitted());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn check(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
         let key = key.into();
         let mut checks = [Check::one_unit(limit, &key)];
@@ -102,6 +118,23 @@ impl Limiter {
     ///
     /// A call of more than 64 charges is denied as one that can never be admitted. Cancelling it is
     /// as for [`check`](Self::check), and never leaves some of the charges made.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let per_user = Limit::new("per-user", Quota::per_day(10))?;
+    /// let per_team = Limit::new("per-team", Quota::per_day(3))?;
+    ///
+    /// let charges = [Charge::new(&per_user, "ada").cost(5), Charge::new(&per_team, "engines").cost(5)];
+    /// assert!(!limiter.check_all(charges).await.is_admitted());
+    /// // The team's limit refused, so the user's was not charged either.
+    /// assert_eq!(limiter.usage(&per_user, "ada").await?.used(), 0);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn check_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
         let charges = collect(charges);
         self.0.mistakes.warn_if_never_charged(&charges);
@@ -115,6 +148,22 @@ impl Limiter {
     /// share round trips.
     ///
     /// If it is cancelled, the charges that have been sent to the backend stand, and the rest are not made.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Decision, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let emails = Limit::new("emails", Quota::per_day(1))?;
+    ///
+    /// let recipients = ["ada", "grace", "ada"];
+    /// let decisions = limiter.check_each(recipients.map(|name| Charge::new(&emails, name))).await;
+    /// let may_send: Vec<_> = decisions.iter().map(Decision::is_admitted).collect();
+    /// assert_eq!(may_send, [true, true, false]);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn check_each(&self, charges: impl IntoIterator<Item = Charge>) -> Vec<Decision> {
         let charges: Vec<_> = charges.into_iter().collect();
         let checks = stream::iter(charges).map(|charge| self.check_all([charge]));
@@ -130,6 +179,24 @@ impl Limiter {
     /// # Errors
     ///
     /// If the request is denied.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let tokens = Limit::new("tokens", Quota::per_day(1_000))?;
+    ///
+    /// let admission = limiter.reserve([Charge::new(&tokens, "ada").cost(400)]).await?;
+    /// // The work turns out to need only 150.
+    /// admission.take_receipt("tokens").unwrap().settle(150).await?;
+    /// assert_eq!(limiter.usage(&tokens, "ada").await?.used(), 150);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn reserve(
         &self,
         charges: impl IntoIterator<Item = Charge>,
@@ -143,6 +210,21 @@ impl Limiter {
 
     /// What [`check`](Self::check) would decide, without charging or starting a lockout. Cancelling it
     /// has no effect.
+    ///
+    /// ```
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let exports = Limit::new("exports", Quota::per_day(1))?;
+    ///
+    /// assert!(limiter.peek(&exports, "ada").await.is_admitted());
+    /// assert!(limiter.check(&exports, "ada").await.is_admitted());
+    /// assert!(!limiter.peek(&exports, "ada").await.is_admitted());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn peek(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
         self.peek_all([Charge::new(limit, key)]).await
     }
@@ -199,6 +281,22 @@ impl Limiter {
     /// until it is repaid, and a window forgets it with the window.
     ///
     /// Once it has been polled, the charge lands even if it is cancelled.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+    /// let megabytes = Limit::new("megabytes", Quota::per_second(10))?;
+    ///
+    /// assert_eq!(limiter.charge(&megabytes, "ada", 29).await.used(), 29);
+    /// // One more fits once 20 have been repaid.
+    /// assert_eq!(limiter.check(&megabytes, "ada").await.retry_after(), Some(Duration::from_secs(2)));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn charge(&self, limit: &Limit, key: impl Into<Key>, cost: u64) -> Outcome {
         let key = key.into();
         let mut checks = [Check::new(limit, &key, cost, Op::charge(cost))];
@@ -215,6 +313,23 @@ impl Limiter {
     /// # Errors
     ///
     /// If the backend fails. This process's fallback counter is reset all the same.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let logins = Limit::new("logins", Quota::per_hour(5))?;
+    ///
+    /// limiter.charge(&logins, "ada", 5).await;
+    /// limiter.reset(&logins, "ada").await?;
+    /// assert_eq!(limiter.peek(&logins, "ada").await.remaining(), Some(5));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn reset(&self, limit: &Limit, key: impl Into<Key>) -> Result<(), Error> {
         self.write(Check::new(limit, &key.into(), 0, Op::Reset)).await
     }
@@ -253,6 +368,24 @@ impl Limiter {
     }
 
     /// Whether decisions are on the backend, for a readiness check. It does not wait.
+    ///
+    /// ```
+    /// use tower_quota::test_util::FaultyBackend;
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let backend = FaultyBackend::new(MemoryBackend::new());
+    /// let limiter = Limiter::new(backend.clone());
+    /// let api = Limit::new("api", Quota::per_minute(60))?;
+    /// assert!(!limiter.health().is_degraded());
+    ///
+    /// backend.fail();
+    /// assert!(limiter.check(&api, "ada").await.is_fallback());
+    /// assert!(limiter.health().is_degraded());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn health(&self) -> Health {
         Health::new(
             self.0.remote.as_ref().map(|remote| &remote.counters),

@@ -63,6 +63,21 @@ impl Receipt {
     ///
     /// The work starts at once. Await the [`Settlement`] to know that it is done, or drop it, as in a
     /// body's `poll_frame` or in a destructor. [`Limiter::flush`] waits for those that were dropped.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let tokens = Limit::new("tokens", Quota::per_day(1_000))?;
+    ///
+    /// let admission = limiter.reserve([Charge::new(&tokens, "ada").cost(400)]).await?;
+    /// admission.take_receipt("tokens").unwrap().settle(1_200).await?;
+    /// assert_eq!(limiter.usage(&tokens, "ada").await?.used(), 1_200);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn settle(mut self, cost: u64) -> Settlement {
         self.settle_once(cost)
     }
@@ -71,6 +86,24 @@ impl Receipt {
     ///
     /// It is [`settle(0)`](Self::settle), and also lifts a [lockout](crate::Limit::lockout) that
     /// began while the charge stood, since the denial that began it counted this charge.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let failures = Limit::new("failures", Quota::per_hour(1))?.lockout(Duration::from_secs(900));
+    ///
+    /// let attempt = limiter.reserve([Charge::new(&failures, "ada")]).await?;
+    /// // A second attempt arrives before the first has ended, and starts a lockout.
+    /// assert!(!limiter.check(&failures, "ada").await.is_admitted());
+    /// attempt.take_receipt("failures").unwrap().cancel().await?;
+    /// assert!(limiter.check(&failures, "ada").await.is_admitted());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn cancel(mut self) -> Settlement {
         self.ticket.lifts_lockout = true;
         self.settle_once(0)

@@ -11,9 +11,24 @@ use crate::limit::{Charge, Limit, MAX_LIMITS};
 impl Limiter {
     /// [`check`](Self::check) for code that is not async.
     ///
+    /// It needs no runtime, and holds a lock for well under a microsecond, so async code may call
+    /// it too.
+    ///
     /// # Errors
     ///
     /// Unless the backend is a [`MemoryBackend`](crate::MemoryBackend).
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let log_lines = Limit::new("log-lines", Quota::per_hour(2))?;
+    ///
+    /// assert_eq!(limiter.check_sync(&log_lines, "disk full")?.remaining(), Some(1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[inline(always)]
     pub fn check_sync(&self, limit: &Limit, key: impl Into<Key>) -> Result<Decision, Error> {
         let memory = self.memory_backend().ok_or_else(needs_memory)?;

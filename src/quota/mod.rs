@@ -104,6 +104,17 @@ impl Quota {
     /// # Errors
     ///
     /// If the period is shorter than 1 ms or longer than 366 days.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::Quota;
+    ///
+    /// let quota = Quota::new(300, Duration::from_secs(15 * 60))?;
+    /// assert_eq!(quota, "300 per 15 minutes".parse()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn new(limit: u64, period: Duration) -> Result<Self, Error> {
         match clock::micros(period) {
             period @ MILLISECOND..=MAX_PERIOD => Ok(Self::per(limit, period)),
@@ -149,6 +160,18 @@ impl Quota {
     /// every request. Only a bucket has a burst, so this also selects [`Algorithm::TokenBucket`].
     /// A quota [in flight](Self::in_flight) or on a [calendar](Self::per_month) has no even rate, and
     /// stays as it is.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+    /// let even = Limit::new("even", Quota::per_second(10).with_burst(1))?;
+    ///
+    /// assert!(limiter.check_sync(&even, "ada")?.is_admitted());
+    /// assert_eq!(limiter.check_sync(&even, "ada")?.retry_after(), Some(Duration::from_millis(100)));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub const fn with_burst(mut self, burst: u64) -> Self {
         if self.is_in_flight() || self.is_calendar() {
@@ -166,6 +189,20 @@ impl Quota {
     /// A calendar quota under another algorithm keeps only its mean [`period`](Self::period). A period
     /// that is not whole days or months has no calendar, and gets [`Algorithm::AlignedWindow`] in place of
     /// [`Algorithm::Calendar`].
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Algorithm, Charge, Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+    /// let quota = Quota::per_minute(2).with_algorithm(Algorithm::FixedWindow);
+    /// let window = Limit::new("window", quota)?;
+    ///
+    /// assert!(limiter.check_all_sync([Charge::new(&window, "ada").cost(2)])?.is_admitted());
+    /// // A bucket would have room again after 30 seconds.
+    /// assert_eq!(limiter.check_sync(&window, "ada")?.retry_after(), Some(Duration::from_secs(60)));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub const fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
         self.algorithm = algorithm;

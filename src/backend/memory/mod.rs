@@ -61,6 +61,19 @@ impl MemoryBackend {
     /// twentieth of the cap have come after it, so a full table still limits newcomers.
     ///
     /// Units [in flight](crate::Quota::in_flight) are counted outside the cap, and never evicted.
+    ///
+    /// ```
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new().max_keys(1_000));
+    /// let api = Limit::new("api", Quota::per_hour(10))?;
+    ///
+    /// for client in 0..5_000 {
+    ///     assert!(limiter.check_sync(&api, client)?.is_admitted());
+    /// }
+    /// assert_eq!(limiter.health().keys_in_memory(), 1_000);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn max_keys(mut self, max_keys: usize) -> Self {
         self.max_keys = max_keys;
         self
