@@ -7,6 +7,7 @@
 //! |---|---|
 //! | header | now or -1 for Redis's own, expiry margin, u32 generation for new counters, u16 quota count |
 //! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, quotas in flight, calendars, locks or refunds, and repeats |
+//! | the short way | a u8 that says whether the program is a lone take from a bucket |
 //! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout |
 //! | each calendar quota | the start and the end of its present window, of the one before and of the one after |
 //! | each instruction | u8 kind, u16 first and last key number, u16 quota number, need, amount |
@@ -83,7 +84,7 @@ impl Opcode {
         }
     }
 
-    /// Its number in `lua/prelude.lua`.
+    /// Its number in `lua/header.lua`.
     fn code(self) -> u8 {
         match self {
             Self::Decide => 1,
@@ -169,6 +170,18 @@ impl<'a> Program<'a> {
         self.instructions.iter().any(|instruction| is_wanted(instruction.action.kind))
     }
 
+    /// Whether `lua/lone_take.lua` may try it.
+    fn is_lone_take(&self) -> bool {
+        let [Instruction { action, last_key: 1, .. }] = &self.instructions[..] else {
+            return false;
+        };
+        let (quota, _) = self.quotas.in_order[0];
+        quota.algorithm == Algorithm::TokenBucket
+            && action.kind == Opcode::Decide
+            && action.need > 0
+            && action.need == action.amount
+    }
+
     fn parts_to_build(&self) -> [bool; 8] {
         let uses = |algorithm| self.quotas.in_order.iter().any(|(it, _)| it.algorithm == algorithm);
         [
@@ -186,13 +199,14 @@ impl<'a> Program<'a> {
 
     fn to_bytes(&self, supplied_clock: Option<&Clock>, server_time: Option<Micros>) -> Vec<u8> {
         let quotas = &self.quotas.in_order;
-        let mut bytes = Vec::with_capacity(30 + 41 * quotas.len() + 25 * self.instructions.len());
+        let mut bytes = Vec::with_capacity(31 + 41 * quotas.len() + 25 * self.instructions.len());
         let supplied_time = supplied_clock.map(Clock::now);
         bytes.put_f64_le(supplied_time.map_or(-1.0, |now| now as f64));
         put_numbers(&mut bytes, [supplied_clock.map_or(0, Clock::expiry_margin)]);
         bytes.put_u32_le(fastrand::u32(..));
         bytes.put_u16_le(quotas.len() as u16);
         bytes.extend(self.parts_to_build().map(u8::from));
+        bytes.put_u8(self.is_lone_take().into());
         for (quota, lockout) in quotas {
             bytes.put_u8(code(quota.algorithm));
             put_numbers(&mut bytes, [quota.period, quota.limit, quota.capacity]);
