@@ -9,6 +9,7 @@ mod conformance;
 mod denial_cache;
 mod examples;
 mod fallback;
+mod gateway;
 mod in_flight;
 mod key_warnings;
 mod keys;
