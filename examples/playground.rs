@@ -15,7 +15,9 @@ use clap::{Parser, ValueEnum};
 use tokio::time::Instant;
 use tower_quota::key::{self, Extractor, Proxies};
 use tower_quota::{Admission, Algorithm, Count, HeaderStyle, Limiter, MemoryBackend, OnFailure};
-use tower_quota::{LimiterBuilder, ManualClock, Quota, RateLimitLayer, RedisBackend, Rule};
+use tower_quota::{
+    LimiterBuilder, ManualClock, PostgresBackend, Quota, RateLimitLayer, RedisBackend, Rule,
+};
 
 type Fallible<T> = Result<T, Box<dyn Error>>;
 
@@ -63,7 +65,10 @@ struct Flags {
     /// The sentinels' name for the primary
     #[arg(long, value_name = "NAME", requires = "redis_sentinel")]
     sentinel_master: Option<String>,
-    /// What to do while Redis fails
+    /// Count in this Postgres database. It need not be up yet
+    #[arg(long, value_name = "URL", group = "backend")]
+    postgres: Option<String>,
+    /// What to do while Redis or Postgres fails
     #[arg(long, default_value = "local", ignore_case = true)]
     on_failure: Policy,
     /// A request costs this header's number, or 1 without one
@@ -84,7 +89,7 @@ struct Flags {
     /// The most requests that may wait for each key
     #[arg(long, value_name = "N", default_value_t = 10_000, allow_hyphen_values = true)]
     max_waiting: usize,
-    /// How long Redis keeps a silent replica's requests in flight
+    /// How long Redis or Postgres keeps a silent replica's requests in flight
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration, allow_hyphen_values = true)]
     lease: Duration,
     /// Decide by a clock that stands at this instant, such as 2027-01-31T09:30:00Z
@@ -180,31 +185,36 @@ async fn serve(flags: Flags) -> Fallible<()> {
 }
 
 fn limiter(flags: &Flags) -> Fallible<Limiter> {
-    let max_keys = flags.max_keys as usize;
-    let in_all = flags.max_waiting.max(100_000);
-    let build = |limiter: LimiterBuilder| limiter.max_waiting(flags.max_waiting, in_all).build();
+    let policy = match flags.on_failure {
+        Policy::Local => OnFailure::local(),
+        Policy::Allow => OnFailure::allow(),
+        Policy::Reject => OnFailure::reject(),
+    };
+    Ok(on_backend(flags)?
+        .on_failure(policy)
+        .fallback_max_keys(flags.max_keys as usize)
+        .max_waiting(flags.max_waiting, flags.max_waiting.max(100_000))
+        .build())
+}
+
+fn on_backend(flags: &Flags) -> Fallible<LimiterBuilder> {
+    let clock = flags.now.iter().cloned();
+    if let Some(url) = &flags.postgres {
+        let postgres = clock.fold(PostgresBackend::builder(url), |it, clock| it.clock(clock));
+        return Ok(Limiter::builder(postgres.lease(flags.lease).connect_lazy()?));
+    }
     let redis = match (&flags.redis, &flags.redis_sharded, &flags.sentinel_master) {
         (Some(url), ..) => RedisBackend::builder(url),
         (_, Some(url), _) => RedisBackend::builder(url).sharded(),
         (.., Some(master)) => RedisBackend::sentinel(&flags.redis_sentinel, master),
         _ if !flags.redis_cluster.is_empty() => RedisBackend::cluster(&flags.redis_cluster),
         _ => {
-            let memory = MemoryBackend::new().max_keys(max_keys);
-            let memory = flags.now.iter().cloned().fold(memory, MemoryBackend::clock);
-            return Ok(build(Limiter::builder(memory)));
+            let memory = MemoryBackend::new().max_keys(flags.max_keys as usize);
+            return Ok(Limiter::builder(clock.fold(memory, MemoryBackend::clock)));
         }
     };
-    let redis = flags.now.iter().cloned().fold(redis, |redis, clock| redis.clock(clock));
-    let policy = match flags.on_failure {
-        Policy::Local => OnFailure::local(),
-        Policy::Allow => OnFailure::allow(),
-        Policy::Reject => OnFailure::reject(),
-    };
-    Ok(build(
-        Limiter::builder(redis.lease(flags.lease).connect_lazy()?)
-            .on_failure(policy)
-            .fallback_max_keys(max_keys),
-    ))
+    let redis = clock.fold(redis, |redis, clock| redis.clock(clock));
+    Ok(Limiter::builder(redis.lease(flags.lease).connect_lazy()?))
 }
 
 fn rules(flags: &Flags) -> Fallible<Vec<Rule>> {

@@ -3,6 +3,9 @@ set -euo pipefail
 if [[ ${REDIS_SERVER:-} == */* ]]; then
   REDIS_SERVER=$(cd "$(dirname "$REDIS_SERVER")" && pwd)/$(basename "$REDIS_SERVER")
 fi
+if [ -d "${POSTGRES_BIN:-}" ]; then
+  POSTGRES_BIN=$(cd "$POSTGRES_BIN" && pwd)
+fi
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 apt_install() {
@@ -37,6 +40,17 @@ need_redis() {
     exit 1
   fi
   export REDIS_SERVER
+}
+
+# The tests find it as this does: in POSTGRES_BIN, in Debian's directory, or on the path.
+need_postgres() {
+  if [ -n "${POSTGRES_BIN:-}" ]; then
+    [ -x "$POSTGRES_BIN/initdb" ] && return
+    echo "POSTGRES_BIN is $POSTGRES_BIN, which has no initdb; give a directory such as /usr/lib/postgresql/15/bin" >&2
+    exit 1
+  elif ! compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null; then
+    need initdb postgresql postgresql
+  fi
 }
 
 is_listening() {

@@ -40,7 +40,6 @@ impl Error {
         Self::new(Kind::Unavailable, message.into(), None)
     }
 
-    #[cfg(feature = "redis")]
     pub(crate) fn unavailable_because(message: String, cause: impl Into<Cause>) -> Self {
         Self::new(Kind::Unavailable, message, Some(cause.into()))
     }

@@ -1,4 +1,4 @@
-//! Help for testing an application's limits, with no sleeping and no Redis.
+//! Help for testing an application's limits, with no sleeping and no server, and for testing a store.
 //!
 //! ```
 //! use std::time::Duration;
@@ -30,6 +30,7 @@
 use std::net::IpAddr;
 
 pub use crate::backend::FaultyBackend;
+pub use crate::backend::store::check_store;
 use crate::key::PeerAddr;
 
 /// Gives a test request what a real connection would. The trait is sealed.

@@ -5,26 +5,34 @@ mod faulty;
 #[cfg(feature = "test-util")]
 mod faulty_leases;
 mod memory;
+#[cfg(feature = "postgres")]
+mod postgres;
 #[cfg(feature = "redis")]
 mod redis;
-#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote backend is built"))]
 pub(crate) mod remote;
+pub(crate) mod store;
 
 #[cfg(feature = "test-util")]
 pub use faulty::FaultyBackend;
 pub use memory::MemoryBackend;
 pub(crate) use memory::{DEFAULT_MAX_KEYS, Found, MemoryCounters};
+#[cfg(feature = "postgres")]
+pub use postgres::{PostgresBackend, PostgresBuilder};
 pub(crate) use sealed::{Built, Counters, IntoCounters};
+#[cfg(fuzzing)]
+pub(crate) use store::exercise_store;
+pub use store::{Store, StoreBackend, StoreBatch, StoreBuilder, StoreError, StoreWrite};
 
 #[cfg(all(feature = "redis", fuzzing))]
 pub(crate) use self::redis::exercise_reply;
 #[cfg(feature = "redis")]
 pub use self::redis::{RedisBackend, RedisBuilder, RedisCredentials};
 
-/// Where a [`Limiter`](crate::Limiter) keeps its counters: a [`MemoryBackend`] or, with the `redis`
-/// feature, a `RedisBackend`.
+/// Where a [`Limiter`](crate::Limiter) keeps its counters: a [`MemoryBackend`], a [`StoreBackend`]
+/// or, with their features, a `RedisBackend` or a `PostgresBackend`.
 ///
-/// The trait is sealed, so that operations can be added to it.
+/// The trait is sealed, so that operations can be added to it. To count somewhere else, implement
+/// [`Store`].
 pub trait Backend: IntoCounters {}
 
 #[allow(unreachable_pub, reason = "a supertrait of a public trait must be public")]
@@ -43,7 +51,6 @@ mod sealed {
     #[derive(Debug)]
     pub(crate) enum Counters {
         Memory(MemoryCounters),
-        #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "no remote backend is built"))]
         Remote(RemoteCounters),
     }
 }

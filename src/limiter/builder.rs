@@ -64,12 +64,12 @@ impl LimiterBuilder {
         self
     }
 
-    /// For how long at most this process repeats one of Redis's denials without asking again:
+    /// For how long at most this process repeats a remote backend's denial without asking again:
     /// 1 second by default. Zero turns the cache off.
     ///
-    /// A flood then costs Redis about as much as the requests that are admitted. In exchange, a
+    /// A flood then costs the backend about as much as the requests that are admitted. In exchange, a
     /// refund or a reset on another replica may go unseen for this long. Whatever this is, a key
-    /// that Redis last denied stays denied in the local fallback until its wait ends.
+    /// that the backend last denied stays denied in the local fallback until its wait ends.
     pub fn denial_cache(mut self, at_most: Duration) -> Self {
         self.denial_cache = at_most;
         self

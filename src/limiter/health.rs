@@ -32,7 +32,7 @@ impl Health {
         }
     }
 
-    /// Whether Redis, or one of its shards, is out of use, so that the failure policy decides.
+    /// Whether the backend, or one of its shards, is out of use, so that the failure policy decides.
     pub fn is_degraded(&self) -> bool {
         self.outage.is_some()
     }
@@ -42,8 +42,8 @@ impl Health {
         self.outage.as_ref()
     }
 
-    /// Whether, within the last second, Redis was well but had no time for some requests. Those were
-    /// limited locally or rejected, and it decided the rest.
+    /// Whether, within the last second, the backend was well but had no time for some requests. Those
+    /// were limited locally or rejected, and it decided the rest.
     pub fn is_overloaded(&self) -> bool {
         self.is_overloaded
     }
@@ -58,7 +58,7 @@ impl Health {
         self.waiters
     }
 
-    /// The counters in the memory backend or, with Redis, in the local fallback.
+    /// The counters in the memory backend or, with any other, in the local fallback.
     pub fn keys_in_memory(&self) -> usize {
         self.keys_in_memory
     }

@@ -2,25 +2,32 @@
 
 #![allow(dead_code, unused_imports, reason = "each binary uses a part")]
 
+mod bouncer;
 mod cluster;
 mod example;
 mod logs;
 mod port;
+mod postgres;
 mod proxy;
 mod relay;
 mod server;
+#[path = "../../examples/sqlite/store.rs"]
+mod sqlite;
 mod wait;
 
 use std::time::{Duration, Instant};
 
+pub(crate) use bouncer::PgBouncer;
 pub(crate) use cluster::Cluster;
 pub(crate) use example::{Example, Reply, send};
 pub(crate) use logs::Logs;
 pub(crate) use port::Port;
+pub(crate) use postgres::{Postgres, postgres_url};
 pub(crate) use proxy::Twemproxy;
 pub(crate) use relay::Relay;
 pub(crate) use server::Server;
-use tower_quota::{Algorithm, Limit, Limiter, Quota, RedisBuilder};
+pub(crate) use sqlite::SqliteStore;
+use tower_quota::{Algorithm, Limit, Limiter, PostgresBuilder, Quota, RedisBuilder};
 pub(crate) use wait::{PATIENCE, block_until, until};
 
 pub(crate) const ALGORITHMS: [Algorithm; 5] = [
@@ -56,6 +63,12 @@ pub(crate) fn seconds(seconds: f64) -> Duration {
 /// A limiter that never falls back because the machine is busy, and always asks Redis.
 pub(crate) async fn patient(redis: RedisBuilder) -> Limiter {
     let backend = redis.deadline(PATIENCE).connect().await.unwrap();
+    Limiter::builder(backend).denial_cache(Duration::ZERO).build()
+}
+
+/// The same, on Postgres.
+pub(crate) async fn patient_on(postgres: PostgresBuilder) -> Limiter {
+    let backend = postgres.deadline(PATIENCE).connect().await.unwrap();
     Limiter::builder(backend).denial_cache(Duration::ZERO).build()
 }
 

@@ -44,21 +44,21 @@ impl RedisBuilder {
     ///
     /// It is 1 to 128 visible ASCII characters, without braces.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
-        self.settings.prefix = prefix.into();
+        self.settings.common.prefix = prefix.into();
         self
     }
 
     /// The longest that a request waits for Redis, queueing and connecting included: 200 ms by
     /// default, and from 1 ms to 1 minute.
     pub fn deadline(mut self, deadline: Duration) -> Self {
-        self.settings.deadline = deadline;
+        self.settings.common.deadline = deadline;
         self
     }
 
     /// How many decisions may wait for a server: 8,192 by default, and from 1 to 2^24. Requests
     /// past it are limited locally or rejected, and never allowed. Settlements have their own queue.
     pub fn queue_length(mut self, queue_length: usize) -> Self {
-        self.settings.queue_length = queue_length;
+        self.settings.common.queue_length = queue_length;
         self
     }
 
@@ -68,7 +68,7 @@ impl RedisBuilder {
     /// The lease is renewed three times in that time, so it does not bound how long a request runs. It
     /// bounds how long a crashed replica's slots stay taken.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.settings.lease = lease;
+        self.settings.common.lease = lease;
         self
     }
 
@@ -77,7 +77,7 @@ impl RedisBuilder {
     /// Use [`Clock::system`] for a server that refuses `TIME` in scripts, and keep the replicas'
     /// clocks within a second of each other. Use a [`ManualClock`](crate::ManualClock) in tests.
     pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
-        self.settings.supplied_clock = Some(clock.into());
+        self.settings.common.supplied_clock = Some(clock.into());
         self
     }
 

@@ -1,63 +1,19 @@
-//! The builder's settings that are not about reaching the server, and their limits.
+//! The builder's settings that are not about reaching the server.
 
-use std::time::Duration;
+use std::ops::Deref;
 
-use crate::clock::Clock;
-use crate::error::{Error, quoted};
+use crate::backend::remote;
 
-const MAX_PREFIX_BYTES: usize = 128;
-const MAX_DEADLINE: Duration = Duration::from_secs(60);
-const MIN_LEASE: Duration = Duration::from_millis(100);
-const MAX_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
-const MAX_QUEUE_LENGTH: usize = 1 << 24;
-
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Settings {
-    pub(super) prefix: String,
-    pub(super) deadline: Duration,
-    pub(super) queue_length: usize,
-    pub(super) lease: Duration,
-    pub(super) supplied_clock: Option<Clock>,
+    pub(super) common: remote::Settings,
     pub(super) is_sharded: bool,
 }
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            prefix: "quota".into(),
-            deadline: Duration::from_millis(200),
-            queue_length: 8_192,
-            lease: Duration::from_secs(30),
-            supplied_clock: None,
-            is_sharded: false,
-        }
-    }
-}
+impl Deref for Settings {
+    type Target = remote::Settings;
 
-impl Settings {
-    pub(super) fn check(&self) -> Result<(), Error> {
-        let Self { prefix, deadline, queue_length, lease, .. } = self;
-        // A brace would move the hash tag, which keeps the limits of one key in one Cluster slot.
-        let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"{}".contains(&byte);
-        let fault = if !(1..=MAX_PREFIX_BYTES).contains(&prefix.len())
-            || !prefix.bytes().all(is_plain)
-        {
-            format!(
-                "invalid prefix {}: use 1 to {MAX_PREFIX_BYTES} visible ASCII characters without \
-             braces, as in \"shop:limits\"",
-                quoted(prefix)
-            )
-        } else if !(Duration::from_millis(1)..=MAX_DEADLINE).contains(deadline) {
-            format!("invalid deadline {deadline:?}: use 1ms to {MAX_DEADLINE:?}, such as 200ms")
-        } else if !(1..=MAX_QUEUE_LENGTH).contains(queue_length) {
-            format!(
-                "invalid queue length {queue_length}: use 1 to {MAX_QUEUE_LENGTH}, such as 8192"
-            )
-        } else if !(MIN_LEASE..=MAX_LEASE).contains(lease) {
-            format!("invalid lease {lease:?}: use {MIN_LEASE:?} to 24h, such as 30s")
-        } else {
-            return Ok(());
-        };
-        Err(Error::invalid(fault))
+    fn deref(&self) -> &remote::Settings {
+        &self.common
     }
 }

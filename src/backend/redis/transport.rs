@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 
 use super::driver::RedisDriver;
 use super::parts::{self, Schedule, Sharing};
-use crate::backend::remote::{self, Answers, Failure, Limits, Pending, Pipeline, Records};
+use crate::backend::remote::{self, Answers, Failure, Pending, Pipeline, Records};
 use crate::backend::remote::{Settling, Transport};
 use crate::clock::Clock;
 use crate::counter::{Check, Checks, Op};
@@ -20,9 +20,7 @@ pub(super) struct RedisTransport {
 
 impl RedisTransport {
     pub(super) fn new(driver: RedisDriver) -> Result<Self, Error> {
-        let settings = &driver.settings;
-        let clock = settings.supplied_clock.clone().unwrap_or_else(Clock::system);
-        let limits = Limits { deadline: settings.deadline, queue_length: settings.queue_length };
+        let (clock, limits) = (driver.settings.clock(), driver.settings.limits());
         Ok(Self { pipeline: Arc::new(Pipeline::new(driver, limits)?), clock })
     }
 }

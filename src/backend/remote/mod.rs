@@ -8,18 +8,20 @@ mod denial_cache;
 mod flush;
 mod leases;
 mod monitor;
-#[cfg(feature = "redis")]
 mod pipeline;
 mod records;
+mod settings;
 
 use std::{fmt, sync::Arc};
 
 pub(crate) use answer::{Answer, Answers, Failure, Pending, Settling};
 pub(crate) use leases::{LeaseTerms, Taking};
 pub(crate) use monitor::Monitor;
-#[cfg(feature = "redis")]
+#[cfg(feature = "test-util")]
+pub(crate) use pipeline::runtime;
 pub(crate) use pipeline::{Disconnected, Driver, Job, Limits, Pipeline, Reply, Request};
 pub(crate) use records::Records;
+pub(crate) use settings::Settings;
 
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, Status, Statuses};

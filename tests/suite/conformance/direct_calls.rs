@@ -67,18 +67,14 @@ on_every_backend! {
     }
 }
 
-/// Threads, tasks and (on Redis) replicas race for one quota.
+/// Threads, tasks and (on a remote backend) replicas race for one quota.
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn concurrent_requests_get_exactly_the_quota() {
-    for kind in [Kind::Memory, Kind::Redis, Kind::Cluster] {
-        let clock = tower_quota::ManualClock::new();
-        let replicas: Vec<_> = match kind {
-            Kind::Memory => vec![kind.limiter(Some(clock)).build()],
-            _ => (0..3)
-                .map(|_| kind.redis().unwrap().prefix("race").clock(clock.clone()).connect_lazy())
-                .map(|backend| tower_quota::Limiter::new(backend.unwrap()))
-                .collect(),
-        };
+    let directory = tempfile::tempdir().unwrap();
+    for kind in [Kind::Memory, Kind::Redis, Kind::Cluster, Kind::Postgres, Kind::Sqlite] {
+        let (clock, file) = (tower_quota::ManualClock::new(), directory.path().join("race"));
+        let replica = |_| kind.replica("race", &file, Some(clock.clone())).build();
+        let replicas: Vec<_> = (0..if kind == Kind::Memory { 1 } else { 3 }).map(replica).collect();
         for limit in each_algorithm("100/60s") {
             let wide = named("wide", "1000000/60s");
             let requests = replicas.iter().cycle().take(200).enumerate().map(|(index, limiter)| {

@@ -1,6 +1,6 @@
-//! One suite, run in memory, on one Redis server and on Redis Cluster.
+//! One suite, run in memory, on one Redis server, on Redis Cluster, on Postgres and on the example store.
 
-/// Makes three tests of each function, one for each backend.
+/// Makes five tests of each function, one for each backend.
 macro_rules! on_every_backend {
     ($(async fn $name:ident($rig:ident) $body:block)*) => {$(
         mod $name {
@@ -23,6 +23,16 @@ macro_rules! on_every_backend {
             async fn cluster() {
                 run(Rig::new(Kind::Cluster)).await;
             }
+
+            #[tokio::test]
+            async fn postgres() {
+                run(Rig::new(Kind::Postgres)).await;
+            }
+
+            #[tokio::test]
+            async fn sqlite() {
+                run(Rig::new(Kind::Sqlite)).await;
+            }
         }
     )*};
 }
@@ -37,41 +47,49 @@ mod settling;
 mod through_the_layer;
 mod waiting;
 
+use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use tower_quota::{Charge, Decision, Limit, Limiter, LimiterBuilder, ManualClock, MemoryBackend};
-use tower_quota::{Receipt, RedisBuilder};
+use tower_quota::{Receipt, StoreBackend};
 
-use crate::support::{Cluster, PATIENCE, Server, seconds};
+use crate::support::{Cluster, PATIENCE, Postgres, Server, SqliteStore, seconds};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Memory,
     Redis,
     Cluster,
+    Postgres,
+    Sqlite,
 }
 
 impl Kind {
-    /// `None` for the memory backend. Each call has a prefix of its own.
-    fn redis(self) -> Option<RedisBuilder> {
+    /// It shares no counter with any other.
+    fn limiter(self, clock: Option<ManualClock>) -> LimiterBuilder {
         static PREFIXES: AtomicU32 = AtomicU32::new(0);
-        let builder = match self {
-            Self::Memory => return None,
-            Self::Redis => Server::shared().backend(),
-            Self::Cluster => Cluster::shared().backend(),
-        };
-        Some(builder.prefix(format!("test-{}", PREFIXES.fetch_add(1, Relaxed))).deadline(PATIENCE))
+        let prefix = format!("test-{}", PREFIXES.fetch_add(1, Relaxed));
+        self.replica(&prefix, Path::new(":memory:"), clock)
     }
 
-    fn limiter(self, clock: Option<ManualClock>) -> LimiterBuilder {
-        match (self.redis(), clock) {
-            (None, None) => Limiter::builder(MemoryBackend::new()),
-            (None, Some(clock)) => Limiter::builder(MemoryBackend::new().clock(clock)),
-            (Some(redis), None) => Limiter::builder(redis.connect_lazy().unwrap()),
-            (Some(redis), Some(clock)) => {
-                Limiter::builder(redis.clock(clock).connect_lazy().unwrap())
+    /// Remote backends with one prefix share counters, if on SQLite they also share a file.
+    fn replica(self, prefix: &str, file: &Path, clock: Option<ManualClock>) -> LimiterBuilder {
+        macro_rules! on {
+            ($builder:expr) => {{
+                let builder =
+                    clock.into_iter().fold($builder, |builder, clock| builder.clock(clock));
+                Limiter::builder(builder.prefix(prefix).deadline(PATIENCE).connect_lazy().unwrap())
+            }};
+        }
+        match self {
+            Self::Memory => {
+                Limiter::builder(clock.into_iter().fold(MemoryBackend::new(), MemoryBackend::clock))
             }
+            Self::Redis => on!(Server::shared().backend()),
+            Self::Cluster => on!(Cluster::shared().backend()),
+            Self::Postgres => on!(Postgres::shared().backend()),
+            Self::Sqlite => on!(StoreBackend::builder(SqliteStore::open(file).unwrap())),
         }
         .on_decision(|decision| assert!(!decision.is_fallback(), "{decision:?}"))
     }

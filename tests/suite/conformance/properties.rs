@@ -302,13 +302,23 @@ async fn cluster_matches_memory_and_the_model() {
     play(&[Kind::Memory, Kind::Cluster], 100).await;
 }
 
-/// The histories above send one operation at a time. Here many share each script call.
+#[tokio::test]
+async fn postgres_matches_memory_and_the_model() {
+    play(&[Kind::Memory, Kind::Postgres], 40).await;
+}
+
+#[tokio::test]
+async fn the_example_store_matches_memory_and_the_model() {
+    play(&[Kind::Memory, Kind::Sqlite], 150).await;
+}
+
+/// The histories above send one operation at a time. Here many share each call.
 #[tokio::test]
 async fn a_batch_equals_its_operations_in_order() {
     let clock = ManualClock::new();
     let limiter =
         |kind: Kind| kind.limiter(Some(clock.clone())).denial_cache(Duration::ZERO).build();
-    let limiters = [Kind::Memory, Kind::Redis].map(limiter);
+    let limiters = [Kind::Memory, Kind::Redis, Kind::Postgres, Kind::Sqlite].map(limiter);
     let locking = |limit: Limit| limit.lockout(Duration::from_secs(2));
     for limit in super::each_algorithm("20/10s").chain(super::each_algorithm("20/11s").map(locking))
     {
@@ -333,10 +343,9 @@ async fn a_batch_equals_its_operations_in_order() {
             }
             histories.push(history);
         }
-        histories[0]
-            .iter()
-            .zip(&histories[1])
-            .for_each(|(memory, redis)| assert_eq!(memory, redis));
+        for remote in &histories[1..] {
+            histories[0].iter().zip(remote).for_each(|(memory, remote)| assert_eq!(memory, remote));
+        }
     }
 }
 

@@ -27,6 +27,9 @@ pub(crate) struct Disconnected;
 /// A partition is a part of the backend that can fail or be slow by itself, such as a shard. They
 /// are numbered from 0, and each has its own queue and breaker.
 pub(crate) trait Driver: fmt::Display + Send + Sync + 'static {
+    /// Whether a partition takes one call at a time. All that waits then goes in the next call.
+    const IS_SERIAL: bool = false;
+
     /// How many partitions are known.
     fn partitions(&self) -> usize;
 

@@ -21,10 +21,11 @@ pub(crate) use driver::{Disconnected, Driver, Reply, Request};
 use futures_util::future::{FutureExt, join_all};
 pub(crate) use job::Job;
 use queue::Queue;
+pub(crate) use thread::runtime;
 use tokio::runtime::Handle;
 use worker::Worker;
 
-use super::{Answers, Records, Settling};
+use super::{Records, Settling};
 use crate::counter::Check;
 use crate::error::Error;
 use crate::identity::Key;
@@ -51,7 +52,7 @@ pub(crate) struct Pipeline<D> {
 impl<D: Driver> Pipeline<D> {
     /// It connects when it is first used.
     pub(crate) fn new(driver: D, limits: Limits) -> Result<Self, Error> {
-        let (records, runtime) = (Arc::new(Records::new(driver.to_string())), thread::runtime()?);
+        let (records, runtime) = (Arc::new(Records::new(driver.to_string())), runtime()?);
         let (queues, adding_queues) = Default::default();
         Ok(Self { driver: Arc::new(driver), records, limits, runtime, queues, adding_queues })
     }
@@ -81,7 +82,8 @@ impl<D: Driver> Pipeline<D> {
     }
 
     /// Answers a decision that was not submitted whole.
-    pub(crate) fn finish(&self, job: Job, answers: Answers) {
+    #[cfg(feature = "redis")]
+    pub(crate) fn finish(&self, job: Job, answers: super::Answers) {
         for refund in job.finish(answers, &self.records) {
             self.queue_of(&refund.request[0].key).push(refund, None, &self.records);
         }
@@ -92,6 +94,7 @@ impl<D: Driver> Pipeline<D> {
     }
 
     /// Settles a refund for a part of a request that was denied.
+    #[cfg(feature = "redis")]
     pub(crate) fn give_back(&self, refund: Check<'_>) -> Settling {
         self.push_settlement(refund, false)
     }

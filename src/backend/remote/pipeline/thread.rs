@@ -11,7 +11,7 @@ use tokio::runtime::{Builder, Handle};
 use crate::error::Error;
 
 /// Starts the thread at the first call.
-pub(super) fn runtime() -> Result<&'static Handle, Error> {
+pub(crate) fn runtime() -> Result<&'static Handle, Error> {
     static RUNTIME: OnceLock<Result<Handle, Error>> = OnceLock::new();
     let failed = |cause| Error::unavailable(format!("cannot start a thread for I/O: {cause}"));
     RUNTIME.get_or_init(|| start().map_err(failed)).as_ref().map_err(Error::clone)

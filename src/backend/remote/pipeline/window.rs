@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 /// Keeps a call under a millisecond of the backend's time, for the sake of its other clients. A batch
 /// closes with the request that reaches this.
 const MAX_BATCH: usize = 128;
+/// Where calls go one at a time, one call is the whole window. This bounds how long it holds its keys.
+const MAX_SERIAL_BATCH: usize = 2_048;
 /// One small call at a time.
 const MIN_SIZE: usize = 16;
 const MAX_SIZE: usize = 1 << 15;
@@ -21,11 +23,14 @@ const ASSUMED_MICROS_PER_CHECK: u128 = 15;
 
 pub(super) struct Window {
     deadline: Duration,
+    is_serial: bool,
     /// In checks.
     size: usize,
     /// The round trip when nothing waits in the backend.
     bare_round_trip: Duration,
     latest_round_trip: Duration,
+    /// That of the last reply, even if it was put down to a pause.
+    previous_round_trip: Duration,
     /// Since when every reply has been late.
     late_since: Option<Instant>,
 }
@@ -48,9 +53,11 @@ pub(super) fn initial_size(round_trip: Duration) -> usize {
 }
 
 impl Window {
-    pub(super) fn new(deadline: Duration, round_trip: Duration) -> Self {
+    pub(super) fn new(deadline: Duration, round_trip: Duration, is_serial: bool) -> Self {
         let mut window = Self {
             deadline,
+            is_serial,
+            previous_round_trip: round_trip,
             size: 0,
             bare_round_trip: round_trip,
             latest_round_trip: round_trip,
@@ -67,11 +74,14 @@ impl Window {
     }
 
     pub(super) fn batch_size(&self) -> usize {
-        (self.size / 2).clamp(MIN_SIZE, MAX_BATCH)
+        match self.is_serial {
+            true => self.size.min(MAX_SERIAL_BATCH),
+            false => (self.size / 2).clamp(MIN_SIZE, MAX_BATCH),
+        }
     }
 
     pub(super) fn has_room(&self, in_flight: usize) -> bool {
-        in_flight + self.batch_size() <= self.size
+        if self.is_serial { in_flight == 0 } else { in_flight + self.batch_size() <= self.size }
     }
 
     /// How long after one call a batch that is not full may follow it. `None` if a reply will come
@@ -102,6 +112,9 @@ impl Window {
         Sample { round_trip, checks, ahead, demand }: Sample,
         now: Instant,
     ) {
+        // A serial line is always empty, so there it takes two slow replies to show anything.
+        let previous = std::mem::replace(&mut self.previous_round_trip, round_trip);
+        let round_trip = if self.is_serial { round_trip.min(previous) } else { round_trip };
         // Only a small call on an empty line shows that the backend has moved further away.
         if round_trip < self.bare_round_trip || (ahead == 0 && checks <= MIN_SIZE) {
             self.set_bare_round_trip(round_trip);
@@ -133,7 +146,7 @@ mod tests {
     #[test]
     fn a_pause_leaves_the_window_alone_and_lasting_lateness_cuts_it() {
         let (millis, start) = (Duration::from_millis, Instant::now());
-        let mut window = Window::new(millis(200), millis(150));
+        let mut window = Window::new(millis(200), millis(150), false);
         let late = || Sample { round_trip: millis(180), checks: 1, ahead: 179, demand: 180 };
         let prompt = Sample { round_trip: millis(150), ..late() };
 

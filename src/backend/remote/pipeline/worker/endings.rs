@@ -81,7 +81,7 @@ impl<D: Driver> Worker<D> {
                 self.fail(error);
             }
             Attempt::Proved(round_trip) => {
-                self.window = Window::new(self.deadline, round_trip);
+                self.window = Window::new(self.deadline, round_trip, D::IS_SERIAL);
                 self.queue.state().round_trip = round_trip;
                 if self.queue.state().outage.take().is_some() {
                     self.records.monitor.outage_ended();

@@ -59,7 +59,7 @@ impl<D: Driver> Worker<D> {
             records,
             deadline,
             breaker: Breaker::new(round_trip.is_some()),
-            window: Window::new(deadline, round_trip.unwrap_or_default()),
+            window: Window::new(deadline, round_trip.unwrap_or_default(), D::IS_SERIAL),
             calls: Calls::new(deadline),
             last_reply: None,
             silent_since: None,

@@ -1,0 +1,119 @@
+//! The settings of a Postgres backend.
+
+use std::{fmt, time::Duration};
+
+use super::PostgresBackend;
+use super::sql::Table;
+use super::store::PostgresStore;
+use super::target::Target;
+use crate::backend::StoreBuilder;
+use crate::backend::remote::Settings;
+use crate::clock::Clock;
+use crate::error::Error;
+
+/// The settings of a [`PostgresBackend`]. They are checked by [`connect`](Self::connect) or
+/// [`connect_lazy`](Self::connect_lazy).
+///
+/// ```
+/// use tower_quota::PostgresBackend;
+///
+/// let backend = PostgresBackend::builder("postgres://shop@db/shop").table("limits.counters").connect_lazy();
+/// assert!(backend.is_ok(), "no server need be up yet");
+///
+/// let mistyped = PostgresBackend::builder("db:5432").connect_lazy().unwrap_err();
+/// assert!(mistyped.is_invalid() && mistyped.to_string().contains("postgres://"));
+/// ```
+#[must_use]
+pub struct PostgresBuilder {
+    target: Result<Target, Error>,
+    table: String,
+    settings: Settings,
+}
+
+impl PostgresBuilder {
+    pub(super) fn new(target: Result<Target, Error>) -> Self {
+        Self { target, table: "tower_quota".into(), settings: Settings::default() }
+    }
+
+    /// The table's name, which may have a schema and a dot before it: `tower_quota` by default.
+    ///
+    /// It is read as SQL reads a name: in lower case, unless it is in double quotes.
+    pub fn table(mut self, table: impl Into<String>) -> Self {
+        self.table = table.into();
+        self
+    }
+
+    /// What every key begins with: `quota` by default. Backends with one table and one prefix share
+    /// counters.
+    ///
+    /// It is 1 to 128 visible ASCII characters, without braces.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.settings.prefix = prefix.into();
+        self
+    }
+
+    /// The longest that a request waits for Postgres, queueing and connecting included: 200 ms by
+    /// default, and from 1 ms to 1 minute. Keep it above five round trips.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.settings.deadline = deadline;
+        self
+    }
+
+    /// How many decisions may wait for Postgres: 8,192 by default, and from 1 to 2^24. Requests past it
+    /// are limited locally or rejected, and never allowed. Settlements have their own queue.
+    pub fn queue_length(mut self, queue_length: usize) -> Self {
+        self.settings.queue_length = queue_length;
+        self
+    }
+
+    /// How long Postgres keeps this process's units [in flight](crate::Quota::in_flight) without hearing
+    /// from it: 30 seconds by default, and from 100 ms to 24 hours.
+    ///
+    /// The lease is renewed, so it bounds only how long a crashed replica's slots stay taken.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.settings.lease = lease;
+        self
+    }
+
+    /// Decides by this clock, such as a test's [`ManualClock`](crate::ManualClock), and not by the
+    /// server's.
+    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.settings.supplied_clock = Some(clock.into());
+        self
+    }
+
+    /// Connects, creates the table if it is missing, and proves with a write that the server can count.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is invalid, the server cannot be reached or is read-only, the password is wrong, a
+    /// permission is missing, or the table is not of the documented form.
+    pub async fn connect(self) -> Result<PostgresBackend, Error> {
+        self.into_store()?.connect().await.map(PostgresBackend)
+    }
+
+    /// Connects on first use, so that the service can start during an outage.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is invalid.
+    pub fn connect_lazy(self) -> Result<PostgresBackend, Error> {
+        self.into_store()?.connect_lazy().map(PostgresBackend)
+    }
+
+    fn into_store(self) -> Result<StoreBuilder, Error> {
+        let (target, table) = (self.target?, Table::new(&self.table)?);
+        let (name, store) = (target.to_string(), PostgresStore::new(target, table));
+        Ok(StoreBuilder::new(name, store, self.settings))
+    }
+}
+
+// The target holds a password.
+impl fmt::Debug for PostgresBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PostgresBuilder")
+            .field("table", &self.table)
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,70 @@
+//! Counters in Postgres, which is a [`store`] like any other.
+//!
+//! The [`target`] says where to connect, [`sql`] holds every statement, and the [`sweeper`] deletes rows
+//! that have expired.
+
+mod builder;
+mod sql;
+mod store;
+mod sweeper;
+mod target;
+
+pub use builder::PostgresBuilder;
+
+use super::{Backend, Built, IntoCounters, StoreBackend};
+use crate::error::Error;
+
+/// Counts in a table in Postgres 13 or later, so that every replica shares one budget, and a crash
+/// forgets nothing.
+///
+/// Decisions that arrive together share a transaction. It keeps two connections, whatever the load: one
+/// decides, and one deletes expired rows. It creates its table if that is missing. Clones share the
+/// connections and the denial cache. `docs/postgres.md` is the guide.
+///
+/// ```no_run
+/// use tower_quota::{Limiter, OnFailure, PostgresBackend};
+///
+/// # async fn start() -> Result<(), tower_quota::Error> {
+/// let backend = PostgresBackend::connect("postgres://shop:secret@db/shop").await?;
+/// let limiter = Limiter::builder(backend).on_failure(OnFailure::local().replicas(3)).build();
+/// assert!(!limiter.health().is_degraded());
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct PostgresBackend(StoreBackend);
+
+impl PostgresBackend {
+    /// Connects, with the default settings.
+    ///
+    /// # Errors
+    ///
+    /// As [`PostgresBuilder::connect`].
+    pub async fn connect(url: impl AsRef<str>) -> Result<Self, Error> {
+        Self::builder(url).connect().await
+    }
+
+    /// Settings for the database at a URL such as
+    /// `postgres://user:password@host:5432/database?sslmode=verify-full`.
+    ///
+    /// What the URL leaves out comes from the usual `PG…` variables and `~/.pgpass`.
+    pub fn builder(url: impl AsRef<str>) -> PostgresBuilder {
+        PostgresBuilder::new(target::Target::from_url(url.as_ref()))
+    }
+
+    /// Settings for the database of the application's sqlx 0.8 pool.
+    ///
+    /// The backend makes its own connections, with the pool's options as they are at the time. So it
+    /// takes none of the pool's places and follows `set_connect_options`, but `after_connect` does not run.
+    pub fn sqlx(pool: &sqlx::PgPool) -> PostgresBuilder {
+        PostgresBuilder::new(Ok(target::Target::Pool(pool.clone())))
+    }
+}
+
+impl Backend for PostgresBackend {}
+
+impl IntoCounters for PostgresBackend {
+    fn into_counters(self) -> Built {
+        self.0.into_counters()
+    }
+}

@@ -1,0 +1,131 @@
+//! Every statement that is sent.
+//!
+//! Several go in one message, so that a transaction takes two round trips. Such a message cannot have
+//! parameters, and so carries literals: numbers, hex, and keys that go through [`text`]. It names no
+//! prepared statement and sets nothing beyond its transaction, as PgBouncer's transaction mode needs.
+
+use std::fmt;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::backend::StoreWrite;
+use crate::error::{Error, quoted};
+
+/// Postgres cuts a longer name short.
+const MAX_NAME_BYTES: usize = 63;
+/// Far more than any real value. A larger one is damaged, and is not fetched.
+const MAX_VALUE_BYTES: usize = 1 << 20;
+
+/// A replica that freezes holds its keys while its statement waits for others, and then while it is
+/// idle or leaves the reply unread. These end that within two seconds. A stricter isolation level would
+/// fail where this one waits, and with stale statistics the planner would scan the whole table.
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
+    SET LOCAL statement_timeout = 750; SET LOCAL idle_in_transaction_session_timeout = 1000; \
+    SET LOCAL tcp_user_timeout = 1000; SET LOCAL enable_seqscan = off";
+
+/// A table's name, which displays quoted.
+#[derive(Clone)]
+pub(super) struct Table(String);
+
+impl Table {
+    pub(super) fn new(name: &str) -> Result<Self, Error> {
+        let parts: Option<Vec<_>> = name.split('.').map(identifier).collect();
+        parts.filter(|parts| parts.len() <= 2).map(|parts| Self(parts.join("."))).ok_or_else(|| {
+            Error::invalid(format!(
+                "invalid table name {}: use 1 to {MAX_NAME_BYTES} ASCII letters, digits, '_' or '-', \
+                 after any schema and a dot, as in \"limits.counters\"",
+                quoted(name)
+            ))
+        })
+    }
+
+    /// `IF NOT EXISTS` alone fails when two replicas start together.
+    pub(super) fn create(&self) -> String {
+        format!(
+            "BEGIN; SELECT pg_advisory_xact_lock(hashtext('tower-quota')); \
+             CREATE TABLE IF NOT EXISTS {self} (\
+                 key text COLLATE \"C\" PRIMARY KEY, value bytea NOT NULL, expires timestamptz NOT NULL\
+             ) WITH (fillfactor = 80); COMMIT"
+        )
+    }
+
+    /// Begins a transaction, and locks the keys in their order. The rows are each key that has a value,
+    /// with that in hex, and then the time in microseconds.
+    ///
+    /// A missing row cannot be locked, so it is inserted empty. `WHERE false` locks the others without
+    /// rewriting them.
+    pub(super) fn lock_and_read(&self, keys: &[String]) -> String {
+        let keys = array(keys.iter().map(String::as_str));
+        format!(
+            "{BEGIN}; \
+             INSERT INTO {self} (key, value, expires) SELECT unnest({keys}), '', now() \
+                 ON CONFLICT (key) DO UPDATE SET value = '' WHERE false; \
+             SELECT key, encode(value, 'hex') FROM {self} \
+                 WHERE key = ANY ({keys}) AND length(value) BETWEEN 1 AND {MAX_VALUE_BYTES}; \
+             SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+        )
+    }
+
+    /// Ends the transaction. Its rows are locked already, so nothing here waits for another replica.
+    pub(super) fn write_and_commit(&self, writes: &[StoreWrite<'_>], removed: &[&str]) -> String {
+        let mut sql = String::from("SET LOCAL statement_timeout = 5000; ");
+        if !writes.is_empty() {
+            let keys = array(writes.iter().map(|write| write.key));
+            let values = array(writes.iter().map(|write| hex::encode(&write.value)));
+            let expiries = array(writes.iter().map(|write| micros(write.expires)));
+            sql += &format!(
+                "INSERT INTO {self} (key, value, expires) \
+                     SELECT key, decode(value, 'hex'), timestamptz 'epoch' + micros * interval '1 microsecond' \
+                     FROM unnest({keys}, {values}, {expiries}::bigint[]) AS written (key, value, micros) \
+                     ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires = excluded.expires; "
+            );
+        }
+        if !removed.is_empty() {
+            sql += &format!("DELETE FROM {self} WHERE key = ANY ({}); ", array(removed));
+        }
+        sql + "COMMIT"
+    }
+
+    /// Looks at so many rows after a key, and deletes those that have expired. It never waits for a
+    /// row, and so cannot deadlock. Its one row is the last key, the rows seen and the rows deleted.
+    pub(super) fn sweep(&self, after: &str, rows: usize) -> String {
+        let after = text(after);
+        format!(
+            "{BEGIN}; SET LOCAL synchronous_commit = off; \
+             WITH seen AS (SELECT key, expires FROM {self} WHERE key > {after} ORDER BY key LIMIT {rows}), \
+             expired AS (SELECT key FROM {self} \
+                 WHERE key = ANY (ARRAY(SELECT key FROM seen WHERE expires < now())) AND expires < now() \
+                 FOR UPDATE SKIP LOCKED), \
+             deleted AS (DELETE FROM {self} WHERE key = ANY (ARRAY(SELECT key FROM expired)) RETURNING 1) \
+             SELECT max(key), count(*), (SELECT count(*) FROM deleted) FROM seen; COMMIT"
+        )
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+fn identifier(part: &str) -> Option<String> {
+    let in_quotes = part.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    let name = in_quotes.map_or_else(|| part.trim().to_ascii_lowercase(), str::to_owned);
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    (is_plain && (1..=MAX_NAME_BYTES).contains(&name.len())).then(|| format!("\"{name}\""))
+}
+
+fn micros(time: SystemTime) -> String {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros().to_string()
+}
+
+/// A literal that reads the same under any `standard_conforming_strings`.
+fn text(value: &str) -> String {
+    format!("E'{}'", value.replace('\\', "\\\\").replace('\'', "''"))
+}
+
+/// An array of words that hold no space. One literal is far quicker to parse than one for each.
+fn array(words: impl IntoIterator<Item: AsRef<str>>) -> String {
+    let mut joined = String::new();
+    words.into_iter().for_each(|word| joined.extend([word.as_ref(), " "]));
+    format!("string_to_array({}, ' ')", text(joined.trim_end()))
+}
