@@ -127,3 +127,32 @@ async fn nodes_that_announce_an_address_are_checked_against_the_name_that_is_giv
     assert_eq!((decision.remaining(), decision.is_fallback()), (Some(8), false));
     assert!(node.backend().tls_server_name("localhost").connect_lazy().unwrap_err().is_invalid());
 }
+
+#[tokio::test]
+async fn postgres_is_verified_and_given_a_client_certificate() {
+    use support::{PATIENCE, Postgres, limit, patient_on};
+    use tower_quota::PostgresBackend;
+
+    let (ours, strangers) = (Certificates::new(), Certificates::new());
+    let mut server =
+        Postgres::stopped("ssl = on\nssl_ca_file = ca\nssl_cert_file = cert\nssl_key_file = key");
+    for name in ["ca", "cert", "key"] {
+        server.write(&format!("data/{name}"), &std::fs::read_to_string(ours.path(name)).unwrap());
+    }
+    let access = "hostssl all limiter 127.0.0.1/32 trust clientcert=verify-ca";
+    server.write("data/pg_hba.conf", &format!("{access}\nhost all postgres 127.0.0.1/32 trust\n"));
+    server.restart();
+    server.run("CREATE ROLE limiter LOGIN SUPERUSER");
+
+    let identity = format!("sslcert={}&sslkey={}", ours.path("cert"), ours.path("key"));
+    let backend = |trusted: &Certificates, identity: &str| {
+        let tls = format!("sslmode=verify-full&sslrootcert={}&{identity}", trusted.path("ca"));
+        PostgresBackend::builder(format!("{}?user=limiter&{tls}", server.url()))
+    };
+    for refused in [backend(&strangers, &identity), backend(&ours, "")] {
+        let error = refused.deadline(PATIENCE).connect().await.unwrap_err().to_string();
+        assert!(error.contains("certificate"), "{error}");
+    }
+    let decision = patient_on(backend(&ours, &identity)).await.check(&limit("9/day"), 1).await;
+    assert_eq!((decision.remaining(), decision.is_fallback()), (Some(8), false));
+}

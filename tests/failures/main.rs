@@ -1,4 +1,4 @@
-//! Real Redis servers are broken, slowed and moved while traffic runs through a limiter.
+//! Real Redis and Postgres servers are broken, slowed and moved while traffic runs through a limiter.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -10,6 +10,7 @@ mod drill;
 mod in_flight;
 mod load;
 mod overload;
+mod postgres;
 mod runtimes;
 mod sentinel;
 mod server;

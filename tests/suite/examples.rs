@@ -101,6 +101,7 @@ fn the_playground_refuses_bad_flags_by_name() {
         (&["--key", "cookie"], "header:x-api-key"),
         (&["--trust-proxy", "10.0.0.0/99"], "10.0.0.0/8"),
         (&["--redis", "localhost"], "redis://"),
+        (&["--postgres", "mysql://db.invalid"], "postgres://"),
         (&["--lockout", "soon"], "2s"),
         (&["--lockout", "30500568904943w7h15s1000ms"], "2s"),
     ] {

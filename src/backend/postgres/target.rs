@@ -18,16 +18,19 @@ pub(super) enum Target {
 impl Target {
     pub(super) fn from_url(url: &str) -> Result<Self, Error> {
         let url = url.trim();
+        let (scheme, rest) = url.split_once("://").unwrap_or_default();
         let invalid = |cause: &str| {
-            // libpq's other form, `host=db password=secret`, has no parts that are safe to show.
-            let shown = if url.contains("://") { redacted(url) } else { "***".into() };
+            // A password could be anywhere in `host=db password=secret`, or in a login with no host.
+            let is_sound =
+                |rest: &str| !rest.contains(' ') && (rest.contains('@') || !rest.contains(':'));
+            let shown =
+                if !rest.is_empty() && is_sound(rest) { redacted(url) } else { "***".into() };
             Error::invalid(format!(
                 "invalid Postgres URL {}: {cause}; write it like \
                  postgres://user:password@host:5432/database, with the password percent-encoded",
                 quoted(&shown)
             ))
         };
-        let (scheme, rest) = url.split_once("://").unwrap_or_default();
         if !["postgres", "postgresql"].iter().any(|known| known.eq_ignore_ascii_case(scheme)) {
             return Err(invalid("it does not begin with postgres://"));
         }

@@ -16,9 +16,10 @@ pub(crate) fn exercise_store(bytes: &[u8]) -> Option<bool> {
     let (&[algorithm, limit, period, cost, first_op], mut bytes) = bytes.split_first_chunk()?;
     let units = (1 << (limit % 52)) - 1;
     let quota = Quota::new(units, Duration::from_millis(1 << (period % 35))).ok()?;
-    let quota = match Algorithm::RATES.get(usize::from(algorithm % 6)) {
+    let quota = match Algorithm::RATES.get(usize::from(algorithm % 7)) {
         Some(&algorithm) => quota.with_algorithm(algorithm),
-        None => Quota::in_flight(units),
+        None if algorithm % 7 == 5 => Quota::in_flight(units),
+        None => Quota::per_month(units),
     };
     let limit = Limit::new("fuzz", quota).ok()?.lockout(Duration::from_secs((period % 2).into()));
     let (key, cost, now) =
@@ -65,13 +66,17 @@ mod tests {
             0 => odd[rng.usize(..odd.len())],
             _ => (rng.u64(..) >> rng.u32(12..64)) as f64,
         };
-        let mut in_use = [0; 6];
+        let mut in_use = [0; 7];
         for _ in 0..100_000 {
-            let algorithm = rng.u8(..6);
+            let algorithm = rng.u8(..7);
             let mut bytes = [&[algorithm][..], &rng.u32(..).to_le_bytes()].concat();
             bytes.put_f64_le(number(&mut rng));
             bytes.put_u32_le(rng.u32(..));
-            let numbers = if algorithm == 5 { 7 } else { 2 * rng.u8(2..4) };
+            let numbers = match algorithm {
+                5 => 7,
+                6 => 5,
+                _ => 2 * rng.u8(2..4),
+            };
             (0..numbers).for_each(|_| bytes.put_f64_le(number(&mut rng)));
             bytes.extend((algorithm == 5).then(|| rng.u8(..3)));
             in_use[usize::from(algorithm)] += u32::from(exercise_store(&bytes) == Some(true));

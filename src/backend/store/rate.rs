@@ -3,26 +3,15 @@
 use super::value::{Value, header_bytes, put_numbers, read_header};
 use crate::clock::Micros;
 use crate::counter::bytes::{read_counter, read_number};
+use crate::counter::{CalendarWindow, FixedWindow, SlidingLog, SlidingWindow, TokenBucket};
 use crate::counter::{Chargeable, Check, Counter, Effect, Op, Status, Summary, Usage};
-use crate::counter::{FixedWindow, SlidingLog, SlidingWindow, TokenBucket};
-use crate::quota::{Algorithm, MAX_USED, Quota};
+use crate::quota::{MAX_USED, Quota};
 
 /// A log is read and written whole, so it is kept to 64 KiB.
 const MAX_LOG_ENTRIES: usize = 4_096;
 
-pub(super) fn read(bytes: &[u8], quota: &Quota, now: Micros) -> Box<dyn Value> {
-    match quota.algorithm {
-        Algorithm::TokenBucket => Rate::<TokenBucket>::read(bytes, quota, now),
-        Algorithm::FixedWindow | Algorithm::AlignedWindow => {
-            Rate::<FixedWindow>::read(bytes, quota, now)
-        }
-        Algorithm::SlidingWindow => Rate::<SlidingWindow>::read(bytes, quota, now),
-        Algorithm::SlidingLog | Algorithm::InFlight => Rate::<SlidingLog>::read(bytes, quota, now),
-    }
-}
-
 /// An algorithm's usage, as bytes.
-trait Stored: Chargeable + 'static {
+pub(super) trait Stored: Chargeable + 'static {
     /// `None` unless the bytes are a whole value that could be real.
     fn read(bytes: &[u8], quota: &Quota) -> Option<Self>;
 
@@ -36,13 +25,13 @@ trait Stored: Chargeable + 'static {
     }
 }
 
-struct Rate<U> {
+pub(super) struct Rate<U> {
     counter: Counter<U>,
     period: Micros,
 }
 
 impl<U: Stored> Rate<U> {
-    fn read(bytes: &[u8], quota: &Quota, now: Micros) -> Box<dyn Value> {
+    pub(super) fn read(bytes: &[u8], quota: &Quota, now: Micros) -> Box<dyn Value> {
         let stored = || Some(read_header(&mut { bytes })?.with_usage(U::read(bytes, quota)?));
         let new = || Counter { generation: fastrand::u32(..), ..Counter::new(now) };
         Box::new(Self { counter: stored().unwrap_or_else(new), period: quota.period })
@@ -98,7 +87,7 @@ impl Stored for TokenBucket {
 
     /// A bucket refills at least at the limit of its last charge.
     fn ends(counter: &Counter<Self>, quota: &Quota) -> Micros {
-        let slowest = Quota { limit: 0, ..*quota };
+        let slowest = Quota::per(0, quota.period);
         let context = counter.context(&slowest, counter.written);
         if { counter.usage.level } == 0 { 0 } else { counter.usage.falls_to(0, context) }
     }
@@ -118,6 +107,22 @@ impl Stored for FixedWindow {
     /// Even an unused window is kept, because a refund does not move it.
     fn ends(counter: &Counter<Self>, _quota: &Quota) -> Micros {
         counter.usage.end
+    }
+}
+
+impl Stored for CalendarWindow {
+    fn read(bytes: &[u8], quota: &Quota) -> Option<Self> {
+        let counter = read_whole(bytes, quota)?;
+        let Summary::Calendar(usage) = counter.usage else { return None };
+        (usage.window.start <= counter.written).then_some(usage)
+    }
+
+    fn put(&self, bytes: &mut Vec<u8>, _period: Micros) {
+        put_numbers(bytes, [self.window.start, self.window.end, self.used]);
+    }
+
+    fn ends(counter: &Counter<Self>, _quota: &Quota) -> Micros {
+        counter.usage.window.end
     }
 }
 

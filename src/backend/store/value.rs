@@ -2,11 +2,13 @@
 
 use bytes::{Buf, BufMut};
 
-use super::{in_flight, rate};
+use super::in_flight::Holders;
+use super::rate::Rate;
 use crate::clock::Micros;
 use crate::counter::bytes::{EXACT, read_number};
+use crate::counter::{CalendarWindow, FixedWindow, SlidingLog, SlidingWindow, TokenBucket};
 use crate::counter::{Check, Counter, Status};
-use crate::quota::Quota;
+use crate::quota::{Algorithm, Quota};
 
 /// One counter, between being read and being written.
 pub(super) trait Value {
@@ -27,10 +29,15 @@ pub(super) trait Value {
 
 /// A value that is missing or damaged reads as a new counter.
 pub(super) fn read(bytes: &[u8], quota: &Quota, now: Micros) -> Box<dyn Value> {
-    match quota.is_in_flight() {
-        true => Box::new(in_flight::Holders::read(bytes, now)),
-        false => rate::read(bytes, quota, now),
-    }
+    let read = match quota.algorithm {
+        Algorithm::TokenBucket => Rate::<TokenBucket>::read,
+        Algorithm::FixedWindow | Algorithm::AlignedWindow => Rate::<FixedWindow>::read,
+        Algorithm::SlidingWindow => Rate::<SlidingWindow>::read,
+        Algorithm::SlidingLog => Rate::<SlidingLog>::read,
+        Algorithm::Calendar => Rate::<CalendarWindow>::read,
+        Algorithm::InFlight => return Box::new(Holders::read(bytes, now)),
+    };
+    read(bytes, quota, now)
 }
 
 /// Reads the 20 bytes with which every value begins.
