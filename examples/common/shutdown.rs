@@ -1,4 +1,4 @@
-//! A graceful shutdown, for the examples that count in Redis.
+//! A graceful shutdown, for the examples that count on a server.
 
 use std::time::Duration;
 
@@ -23,6 +23,9 @@ pub(crate) fn requested() -> std::io::Result<impl Future<Output = ()> + Clone + 
 }
 
 /// Runs a server that ends gracefully at `stop`, but lets no idle client hold it up for long.
+///
+/// Connections that outlast the grace period run on until their runtime is dropped. If they can hold
+/// a slot or a meter, drop it before flushing the limiter, as the gateway does.
 pub(crate) async fn drain<E>(
     server: impl IntoFuture<Output = Result<(), E>>,
     stop: impl Future<Output = ()>,

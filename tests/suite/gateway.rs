@@ -1,1 +1,0 @@
-//! The gateway example, end to end.
