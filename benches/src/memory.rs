@@ -105,7 +105,8 @@ fn windows(addresses: &[IpAddr]) {
 fn calendar(addresses: &[IpAddr]) {
     let daily = Quota::per_day(BURST.into());
     let local = ours::<IpAddr>(daily.in_zone("America/New_York").unwrap());
-    let times = race(addresses, 1, local, ours::<IpAddr>(daily.with_algorithm(Algorithm::FixedWindow)));
+    let times =
+        race(addresses, 1, local, ours::<IpAddr>(daily.with_algorithm(Algorithm::FixedWindow)));
     report("Check, 10,000 addresses, a day in a named zone", "our fixed window", times, 0.5);
 }
 

@@ -79,46 +79,62 @@ impl Packed for SlidingWindow {
     }
 }
 
-/// A calendar's four numbers, each as the bits that it has in the low half and in the high half. A
-/// window of whole hours, of up to a year, with under 33 million units used, needs only the low half.
-const CALENDAR_BITS: [(u32, u32); 4] = [
-    (25, 8),  // The seconds from the last write to the window's end.
-    (14, 8),  // The whole hours of its length.
-    (0, 12),  // The seconds left over.
-    (25, 26), // The units used.
-];
+// The bits that each of a calendar's numbers has in the low half and in the high half. A window of
+// whole hours, of up to a year, with under 33 million units used, needs only the low half.
+const SECONDS_LEFT: Bits = Bits { low: 25, high: 8 };
+const HOURS_LONG: Bits = Bits { low: 14, high: 8 };
+const ODD_SECONDS_LONG: Bits = Bits { low: 0, high: 12 };
+const USED: Bits = Bits { low: 25, high: 26 };
 
+/// The time from the last write to the window's end, the window's length, and the units used.
 impl Packed for CalendarWindow {
     #[inline]
     fn unpack(number: u128, Beside { written, .. }: Beside<'_>) -> Self {
-        let (mut low, mut high) = (number as u64, (number >> 64) as u64);
-        let [seconds_left, hours, seconds, used] = CALENDAR_BITS.map(|(low_bits, high_bits)| {
-            take_bits(&mut low, low_bits) | take_bits(&mut high, high_bits) << low_bits
-        });
-        let end = (written / SECOND + seconds_left) * SECOND;
-        let start = end.saturating_sub(hours * HOUR + seconds * SECOND);
-        Self { window: Window { start, end }, used }
+        let mut halves = Halves { low: number as u64, high: (number >> 64) as u64 };
+        let end = (written / SECOND + halves.pop(SECONDS_LEFT)) * SECOND;
+        let length = halves.pop(HOURS_LONG) * HOUR + halves.pop(ODD_SECONDS_LONG) * SECOND;
+        Self { window: Window { start: end.saturating_sub(length), end }, used: halves.pop(USED) }
     }
 
     #[inline]
     fn pack(&self, _period: Micros, written: Micros) -> u128 {
         let Window { start, end } = self.window;
-        let seconds_left = (end / SECOND).saturating_sub(written / SECOND);
-        let numbers =
-            [seconds_left, (end - start) / HOUR, (end - start) % HOUR / SECOND, self.used];
-        let (mut low, mut high) = (0, 0);
-        for (mut number, (low_bits, high_bits)) in numbers.into_iter().zip(CALENDAR_BITS).rev() {
-            low = low << low_bits | take_bits(&mut number, low_bits);
-            high = high << high_bits | number;
-        }
-        u128::from(high) << 64 | u128::from(low)
+        let mut halves = Halves { low: 0, high: 0 };
+        halves.push(self.used, USED);
+        halves.push((end - start) % HOUR / SECOND, ODD_SECONDS_LONG);
+        halves.push((end - start) / HOUR, HOURS_LONG);
+        halves.push((end / SECOND).saturating_sub(written / SECOND), SECONDS_LEFT);
+        u128::from(halves.high) << 64 | u128::from(halves.low)
     }
 }
 
-/// Removes the lowest `count` bits, and returns them.
+struct Bits {
+    low: u32,
+    high: u32,
+}
+
+/// A stack of numbers, each with its low bits in one half and the rest in the other.
+struct Halves {
+    low: u64,
+    high: u64,
+}
+
+impl Halves {
+    #[inline]
+    fn push(&mut self, number: u64, bits: Bits) {
+        self.low = self.low << bits.low | lowest(number, bits.low);
+        self.high = self.high << bits.high | number >> bits.low;
+    }
+
+    #[inline]
+    fn pop(&mut self, bits: Bits) -> u64 {
+        let number = lowest(self.high, bits.high) << bits.low | lowest(self.low, bits.low);
+        (self.low, self.high) = (self.low >> bits.low, self.high >> bits.high);
+        number
+    }
+}
+
 #[inline]
-fn take_bits(number: &mut u64, count: u32) -> u64 {
-    let bits = *number & ((1 << count) - 1);
-    *number >>= count;
-    bits
+fn lowest(number: u64, bits: u32) -> u64 {
+    number & ((1 << bits) - 1)
 }
