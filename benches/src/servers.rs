@@ -6,6 +6,8 @@
 mod cluster;
 #[path = "../../tests/support/port.rs"]
 mod port;
+#[path = "../../tests/support/postgres.rs"]
+mod postgres;
 #[path = "../../tests/support/relay.rs"]
 mod relay;
 #[path = "../../tests/support/server.rs"]
@@ -15,6 +17,7 @@ mod wait;
 
 pub(crate) use cluster::Cluster;
 pub(crate) use port::Port;
+pub(crate) use postgres::Postgres;
 pub(crate) use relay::Relay;
 pub(crate) use server::Server;
 use wait::{PATIENCE, block_until};
