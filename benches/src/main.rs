@@ -1,6 +1,6 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth]...`
+//! Usage: `bench REDIS_URL [memory|layer|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth|postgres|postgres-size]...`
 
 mod algorithms;
 mod application;
@@ -11,12 +11,17 @@ mod http;
 mod in_flight;
 mod layer;
 mod memory;
+mod on_postgres;
 mod on_redis;
+mod postgres_size;
 mod redis_cpu;
 mod servers;
 mod table;
 
 use std::process::Command;
+
+/// It takes ten minutes.
+const ONLY_WHEN_NAMED: &str = "postgres-size";
 
 /// The other binaries of this package lie beside this one.
 fn sibling(name: &str) -> Command {
@@ -27,7 +32,7 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 13] = [
+    let sections: [(&str, &dyn Fn()); 15] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
         ("application", &application::run),
@@ -41,12 +46,16 @@ fn main() {
         ("in-flight", &|| in_flight::run(&redis)),
         ("algorithms", &|| algorithms::run(&redis)),
         ("growth", &|| growth::run(&redis)),
+        ("postgres", &|| on_postgres::run(&redis)),
+        (ONLY_WHEN_NAMED, &postgres_size::run),
     ];
     for name in wanted {
         assert!(sections.iter().any(|(known, _)| known == name), "no section is called {name}");
     }
     for (name, section) in sections {
-        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+        if (wanted.is_empty() && name != ONLY_WHEN_NAMED)
+            || wanted.iter().any(|wanted| wanted == name)
+        {
             section();
         }
     }
