@@ -16,4 +16,5 @@ mod sentinel;
 mod server;
 mod settlements;
 mod sharded;
+mod slow_store;
 mod topology;

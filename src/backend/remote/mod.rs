@@ -11,6 +11,7 @@ mod monitor;
 mod pipeline;
 mod records;
 mod settings;
+mod stored_key;
 
 use std::{fmt, sync::Arc};
 
@@ -22,6 +23,7 @@ pub(crate) use pipeline::runtime;
 pub(crate) use pipeline::{Disconnected, Driver, Job, Limits, Pipeline, Reply, Request};
 pub(crate) use records::Records;
 pub(crate) use settings::Settings;
+pub(crate) use stored_key::stored_key;
 
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, Status, Statuses};

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::batch::Change;
 use super::value::{self, Value};
-use crate::backend::remote::{Answers, Reply, Request, Settings};
+use crate::backend::remote::{Answers, Reply, Request, Settings, stored_key};
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, OwnedCheck};
 
@@ -36,7 +36,9 @@ impl BatchChecks {
             foldhash::fast::RandomState::default(),
         );
         for check in checks() {
-            keys.entry(check.counter()).or_insert_with(|| key_of(&check, &settings.prefix));
+            keys.entry(check.counter()).or_insert_with(|| {
+                stored_key(&settings.prefix, check.key.id(), check.limit.name(), check.quota())
+            });
         }
         let mut keys: Vec<_> = keys.into_iter().map(|(counter, key)| (key, counter)).collect();
         keys.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
@@ -65,12 +67,6 @@ impl BatchChecks {
         let has_written = !changes.is_empty();
         (changes, Reply { answers, has_written })
     }
-}
-
-/// The same as the counter's key in Redis.
-fn key_of(check: &Check<'_>, prefix: &str) -> String {
-    let (digest, name, quota) = (check.key.id(), check.limit.name(), check.quota());
-    format!("{prefix}:1:{{{digest}}}:{name}:{}:{}", quota.algorithm, quota.period)
 }
 
 /// The batch's counters, in the order of their keys.

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use super::batch::Change;
 use super::checks::BatchChecks;
 use super::thread::StoreThread;
-use crate::backend::remote::{Disconnected, Driver, Failure, Reply, Request, Settings};
+use crate::backend::remote::{Disconnected, Driver, Failure, Reply, Request, Settings, stored_key};
 use crate::clock::MINUTE;
 use crate::error::Error;
 use crate::identity::Key;
+use crate::quota::Quota;
 
 pub(super) struct StoreDriver {
     pub(super) thread: StoreThread,
@@ -37,7 +38,7 @@ impl Driver for StoreDriver {
     async fn probe(&self, _partition: usize) -> Result<Duration, Error> {
         // No limit can have this name, and no other replica this digest.
         let digest = Key::from(fastrand::u128(..)).id();
-        let key = vec![format!("{}:1:{{{digest}}}:(probe)", self.settings.prefix)];
+        let key = vec![stored_key(&self.settings.prefix, digest, "(probe)", &Quota::per_second(1))];
         const VALUE: &[u8] = b"\0\xff\\'probe";
         let write = || Change { key_index: 0, value: VALUE.into(), lifetime: MINUTE };
         self.thread.update(key.clone(), move |_, _| (vec![write()], ())).await?;

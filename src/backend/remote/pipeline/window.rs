@@ -29,7 +29,7 @@ pub(super) struct Window {
     /// The round trip when nothing waits in the backend.
     bare_round_trip: Duration,
     latest_round_trip: Duration,
-    /// That of the last reply, even if it was put down to a pause.
+    /// For a serial window, that of the very last reply.
     previous_round_trip: Duration,
     /// Since when every reply has been late.
     late_since: Option<Instant>,
@@ -68,6 +68,15 @@ impl Window {
         window
     }
 
+    /// Starts again from a probe. A serial window stays as small as it was, since a batch that was too
+    /// large may have caused the outage.
+    pub(super) fn restart(&mut self, round_trip: Duration) {
+        let was_cut = self.is_serial && self.size < initial_size(Duration::ZERO);
+        let cut_size = was_cut.then_some(self.size);
+        *self = Self::new(self.deadline, round_trip, self.is_serial);
+        self.size = cut_size.unwrap_or(self.size);
+    }
+
     /// Some time is always left spare, so that something is sent and a better time can be seen.
     fn set_bare_round_trip(&mut self, round_trip: Duration) {
         self.bare_round_trip = round_trip.min(self.deadline * 9 / 10);
@@ -101,20 +110,43 @@ impl Window {
 
     /// A decision that has waited for longer than this would be answered too late.
     pub(super) fn longest_wait(&self, in_flight: usize) -> Duration {
-        let expected = if in_flight == 0 { self.bare_round_trip } else { self.latest_round_trip };
+        let is_idle = in_flight == 0 && !self.is_serial;
+        let expected = if is_idle { self.bare_round_trip } else { self.latest_round_trip };
         let spare = self.spare_time();
         // One slow reply does not shed what has only just come.
         self.deadline.saturating_sub(expected + spare / 4).max(spare / 4)
     }
 
-    pub(super) fn learn(
+    pub(super) fn learn(&mut self, sample: Sample, now: Instant) {
+        if self.is_serial { self.learn_serial(sample) } else { self.learn_pipelined(sample, now) }
+    }
+
+    /// Here a reply's time is that of its own batch. One that is too slow makes the next smaller at
+    /// once, and a full one that is prompt doubles it, so a pause costs only a few batches.
+    fn learn_serial(&mut self, Sample { round_trip, checks, demand, .. }: Sample) {
+        // It takes two slow replies to show that the next will be slow too.
+        self.latest_round_trip = round_trip.min(self.previous_round_trip);
+        self.previous_round_trip = round_trip;
+        if self.latest_round_trip < self.bare_round_trip || checks <= MIN_SIZE {
+            self.set_bare_round_trip(self.latest_round_trip);
+        }
+        let (lateness, spare) =
+            (round_trip.saturating_sub(self.bare_round_trip), self.spare_time());
+        if lateness > spare / 3 && checks > MIN_SIZE {
+            let done_in_time = checks as f64 * (spare / 4).div_duration_f64(lateness);
+            self.size = self.size.min(done_in_time as usize).max(MIN_SIZE);
+        } else if demand <= MIN_SIZE {
+            self.size = self.size.max(initial_size(self.bare_round_trip));
+        } else if lateness < spare / 6 && checks >= self.size {
+            self.size = (2 * self.size).min(MAX_SERIAL_BATCH);
+        }
+    }
+
+    fn learn_pipelined(
         &mut self,
         Sample { round_trip, checks, ahead, demand }: Sample,
         now: Instant,
     ) {
-        // A serial line is always empty, so there it takes two slow replies to show anything.
-        let previous = std::mem::replace(&mut self.previous_round_trip, round_trip);
-        let round_trip = if self.is_serial { round_trip.min(previous) } else { round_trip };
         // Only a small call on an empty line shows that the backend has moved further away.
         if round_trip < self.bare_round_trip || (ahead == 0 && checks <= MIN_SIZE) {
             self.set_bare_round_trip(round_trip);
@@ -158,5 +190,18 @@ mod tests {
 
         window.learn(late(), start + millis(40));
         assert!((159..=160).contains(&window.size), "{} of the 160 done in 160 ms", window.size);
+    }
+
+    #[test]
+    fn a_serial_batch_grows_only_when_full_and_is_cut_to_what_was_done_in_time() {
+        let (millis, now) = (Duration::from_millis, Instant::now());
+        let mut window = Window::new(millis(200), Duration::ZERO, true);
+        let mut after = |time, checks| {
+            window.learn(Sample { round_trip: millis(time), checks, ahead: 0, demand: 5_000 }, now);
+            window.batch_size()
+        };
+        assert_eq!([after(1, 100), after(2, 256), after(400, 512)], [256, 512, 64]);
+        window.restart(millis(1));
+        assert_eq!(window.batch_size(), 64);
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{Worker, silence};
 use crate::backend::remote::pipeline::breaker::Attempt;
 use crate::backend::remote::pipeline::calls::{Call, Ending};
-use crate::backend::remote::pipeline::window::{Sample, Window};
+use crate::backend::remote::pipeline::window::Sample;
 use crate::backend::remote::{Answers, Disconnected, Driver, Failure, Job, Reply};
 use crate::error::Error;
 
@@ -46,6 +46,11 @@ impl<D: Driver> Worker<D> {
         };
         if !call.is_abandoned {
             self.learn(call, &reply);
+        } else if D::IS_SERIAL {
+            // Nothing was ahead of it, so its own size may be what made it late.
+            let (round_trip, checks) = (call.sent.elapsed(), call.checks);
+            self.window
+                .learn(Sample { round_trip, checks, ahead: 0, demand: checks }, Instant::now());
         }
         self.finish(reply.answers.into_iter().zip(jobs));
     }
@@ -81,7 +86,7 @@ impl<D: Driver> Worker<D> {
                 self.fail(error);
             }
             Attempt::Proved(round_trip) => {
-                self.window = Window::new(self.deadline, round_trip, D::IS_SERIAL);
+                self.window.restart(round_trip);
                 self.queue.state().round_trip = round_trip;
                 if self.queue.state().outage.take().is_some() {
                     self.records.monitor.outage_ended();
