@@ -61,7 +61,10 @@ impl Postgres {
         let port = server.port.number;
         let place =
             format!("listen_addresses = '127.0.0.1'\nport = {port}\nunix_socket_directories = ''");
-        server.write("data/postgresql.auto.conf", &format!("{place}\n{config}\n"));
+        server.write(
+            "data/postgresql.auto.conf",
+            &format!("{place}\npassword_encryption = 'scram-sha-256'\n{config}\n"),
+        );
         let access =
             "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n";
         server.write("data/pg_hba.conf", access);

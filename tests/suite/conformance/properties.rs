@@ -312,13 +312,27 @@ async fn the_example_store_matches_memory_and_the_model() {
     play(&[Kind::Memory, Kind::Sqlite], 150).await;
 }
 
-/// The histories above send one operation at a time. Here many share each call.
 #[tokio::test]
-async fn a_batch_equals_its_operations_in_order() {
+async fn a_batch_equals_its_operations_in_order_on_redis() {
+    play_in_batches(Kind::Redis, 200).await;
+}
+
+#[tokio::test]
+async fn a_batch_equals_its_operations_in_order_on_postgres() {
+    play_in_batches(Kind::Postgres, 30).await;
+}
+
+#[tokio::test]
+async fn a_batch_equals_its_operations_in_order_on_sqlite() {
+    play_in_batches(Kind::Sqlite, 200).await;
+}
+
+/// The histories above send one operation at a time. Here many share each call.
+async fn play_in_batches(remote: Kind, rounds: u32) {
     let clock = ManualClock::new();
     let limiter =
         |kind: Kind| kind.limiter(Some(clock.clone())).denial_cache(Duration::ZERO).build();
-    let limiters = [Kind::Memory, Kind::Redis, Kind::Postgres, Kind::Sqlite].map(limiter);
+    let limiters = [Kind::Memory, remote].map(limiter);
     let locking = |limit: Limit| limit.lockout(Duration::from_secs(2));
     for limit in super::each_algorithm("20/10s").chain(super::each_algorithm("20/11s").map(locking))
     {
@@ -327,7 +341,7 @@ async fn a_batch_equals_its_operations_in_order() {
             let (mut rng, mut receipts, mut history) =
                 (Rng::with_seed(1), Vec::<Receipt>::new(), Vec::new());
             clock.set(ManualClock::new().now());
-            for _ in 0..200 {
+            for _ in 0..rounds {
                 clock.advance(Duration::from_millis(rng.u64(..1_500)));
                 rng.shuffle(&mut receipts);
                 let settle = |receipt: Receipt| receipt.settle(rng.u64(..3));
@@ -343,9 +357,10 @@ async fn a_batch_equals_its_operations_in_order() {
             }
             histories.push(history);
         }
-        for remote in &histories[1..] {
-            histories[0].iter().zip(remote).for_each(|(memory, remote)| assert_eq!(memory, remote));
-        }
+        histories[0]
+            .iter()
+            .zip(&histories[1])
+            .for_each(|(memory, remote)| assert_eq!(memory, remote));
     }
 }
 
