@@ -47,7 +47,9 @@ impl PostgresStore {
             };
             match code(&error).as_str() {
                 // The keys that were locked so far have been let go, for others to use meanwhile.
-                STATEMENT_TIMED_OUT => drop(connection.execute("ROLLBACK").await?),
+                STATEMENT_TIMED_OUT => {
+                    connection.execute("ROLLBACK").await?;
+                }
                 NO_SUCH_TABLE if !has_created => {
                     connection.execute("ROLLBACK").await?;
                     self.create_table(&mut connection).await?;

@@ -90,10 +90,14 @@ impl Map {
         key.chars().take(if self.has(Flaw::CutsKeysShort) { 255 } else { usize::MAX }).collect()
     }
 
-    fn read(&self, key: &String, now: SystemTime) -> Option<(String, Vec<u8>)> {
+    fn read(&self, key: &str, now: SystemTime) -> Option<(String, Vec<u8>)> {
         let (value, _) = self.rows().get(&self.row_key(key)).filter(|(_, end)| *end > now)?.clone();
         Some((
-            if self.has(Flaw::ReturnsKeysInUpperCase) { key.to_uppercase() } else { key.clone() },
+            if self.has(Flaw::ReturnsKeysInUpperCase) {
+                key.to_uppercase()
+            } else {
+                key.to_owned()
+            },
             value,
         ))
     }
