@@ -22,9 +22,9 @@ nameable!(Copied: Clone, Copy, Debug, PartialEq, Eq;
 nameable!(Compared: Clone, Debug, PartialEq, Eq; Charge, Decision, Denial, Key, Limit, Networks, Outcome);
 nameable!(Cloned: Clone, Debug;
     Admission, Clock, Count, Error, Extractor, FaultyBackend, Health, Limiter, ManualClock, Pace<Router>, PaceLayer, Proxies,
-    RateLimit<Router>, RateLimitLayer, RedisBackend, Refusal, RedisCredentials, Rule);
+    PostgresBackend, StoreBackend, StoreWrite<'static>, RateLimit<Router>, RateLimitLayer, RedisBackend, Refusal, RedisCredentials, Rule);
 nameable!(Owned: Debug;
-    LimiterBuilder, MemoryBackend, Meter, RateLimitLayerBuilder, Receipt, RedisBuilder, ResponseBody<String>, Settlement);
+    LimiterBuilder, MemoryBackend, Meter, RateLimitLayerBuilder, PostgresBuilder, StoreBatch, StoreBuilder, Receipt, RedisBuilder, ResponseBody<String>, Settlement);
 nameable!(Polled: Debug; ResponseFuture<Router, Body>);
 
 #[test]
@@ -48,6 +48,7 @@ async fn every_future_can_be_spawned() {
         let head = Request::new(()).into_parts().0;
         assert!(layer.explain(&head).await.is_err() && layer.reset(&head).await.is_err());
         assert!(RedisBackend::connect("no URL").await.is_err());
+        assert!(PostgresBackend::connect("no URL").await.is_err());
         limiter.reset(&limit, &names[0]).await.unwrap();
         limiter.flush().await.unwrap();
         limiter.charge(&limit, &names[0], 1).await;

@@ -1,16 +1,12 @@
 //! A request's checks, with the Redis key of each.
 
-use std::fmt::Write;
-
 use smallvec::SmallVec;
 
+use crate::backend::remote::stored_key;
 use crate::counter::{Check, Op, OwnedCheck};
 use crate::identity::{Key, KeyId};
 use crate::limit::Limit;
 use crate::quota::{Algorithm, Quota};
-
-/// Changes whenever a stored value does, so that two formats never share a key.
-const FORMAT_VERSION: &str = "1";
 
 pub(super) struct Step {
     pub(super) redis_key: String,
@@ -28,7 +24,7 @@ impl Job {
         let step = |check: Check<'a>| {
             let known = last.filter(|(key, _)| *key == check.key);
             let (_, id) = *last.insert(known.unwrap_or_else(|| (check.key, check.key.id())));
-            let redis_key = redis_key(prefix, id, check.limit.name(), check.quota());
+            let redis_key = stored_key(prefix, id, check.limit.name(), check.quota());
             Step { redis_key, check: check.into_owned() }
         };
         Self { steps: checks.into_iter().map(step).collect() }
@@ -42,7 +38,7 @@ impl Job {
         let check = Check::new(&limit, &Key::missing(), 1, Op::charge(1)).into_owned();
         // No limit can have this name.
         Self {
-            steps: [Step { redis_key: redis_key(prefix, tag, "(probe)", &quota), check }].into(),
+            steps: [Step { redis_key: stored_key(prefix, tag, "(probe)", &quota), check }].into(),
         }
     }
 
@@ -56,14 +52,4 @@ impl Job {
             && (check.op, &check.limit) == (next.op, &next.limit)
             && !matches!(check.limit.quota.algorithm, Algorithm::SlidingLog | Algorithm::InFlight)
     }
-}
-
-/// `prefix:1:{digest}:name:algorithm:period`. The braces make the digest the Cluster hash tag.
-fn redis_key(prefix: &str, id: KeyId, name: &str, quota: &Quota) -> String {
-    let mut key = String::with_capacity(prefix.len() + name.len() + 72);
-    key.extend([prefix, ":", FORMAT_VERSION, ":{"]);
-    let _strings_grow = write!(key, "{id}");
-    let mut digits = itoa::Buffer::new();
-    key.extend(["}:", name, ":", quota.algorithm.name(), ":", digits.format(quota.period)]);
-    key
 }

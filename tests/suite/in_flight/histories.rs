@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use tower_quota::test_util::FaultyBackend;
 use tower_quota::{Admission, Charge, Limit, Limiter, MemoryBackend, Quota, RedisBuilder};
 
-use crate::support::{Cluster, Server, Twemproxy, patient, seconds, seeds};
+use crate::support::{Cluster, Postgres, Server, Twemproxy, patient, patient_on, seconds, seeds};
 
 const KEYS: usize = 3;
 
@@ -101,4 +101,12 @@ async fn on_a_cluster() {
 async fn behind_a_sharding_proxy() {
     let proxy = Twemproxy::with("");
     run_on_redis(|| proxy.backend().sharded()).await;
+}
+
+#[tokio::test]
+async fn on_postgres() {
+    let backend = || Postgres::shared().backend().prefix("histories").lease(seconds(3_600.0));
+    for seed in seeds(4) {
+        run_history(seed, &join_all((0..3).map(|_| patient_on(backend()))).await).await;
+    }
 }
