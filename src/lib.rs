@@ -1,4 +1,9 @@
-//! Rate limiting as a Tower layer for axum, tonic and hyper, in memory or on Redis.
+//! Rate limiting as a Tower layer for axum, tonic and hyper. It counts exactly, in memory, on Redis or
+//! on Postgres, and goes on limiting when those fail.
+//!
+//! This page is a short tutorial. The [`guide`] has a page for each subject.
+//!
+//! # Limit an axum server by address
 //!
 //! ```
 //! use axum::{Router, routing::get};
@@ -18,6 +23,108 @@
 //! # assert_eq!(response.headers()["x-ratelimit-remaining"], "59");
 //! ```
 //!
+//! A client that is over its limit gets 429 with `Retry-After`, and the handler does not run. Behind a
+//! load balancer every request comes from one address, so [name your proxies](guide::keys#behind-a-proxy).
+//!
+//! # Limit a tonic server
+//!
+//! The same layer answers a gRPC request with `RESOURCE_EXHAUSTED`. Turn on the `tonic` feature.
+//!
+//! ```no_run
+//! use tower_quota::{Quota, RateLimitLayer};
+//!
+//! # async fn serve() -> Result<(), Box<dyn std::error::Error>> {
+//! # let (_reporter, your_service) = tonic_health::server::health_reporter();
+//! tonic::transport::Server::builder()
+//!     .layer(RateLimitLayer::per_ip(Quota::per_second(100)))
+//!     .add_service(your_service)
+//!     .serve("127.0.0.1:50051".parse()?)
+//!     .await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Share the limit between replicas
+//!
+//! A [`Limiter`] keeps its counters in a [`Backend`]. With the `redis` feature, every replica that connects
+//! to one Redis shares one budget. [Postgres](guide::postgres) and [a store of your own](guide::stores) work
+//! the same way.
+//!
+//! ```no_run
+//! use tower_quota::{Limiter, OnFailure, Quota, RateLimitLayer, RedisBackend, Rule, key};
+//!
+//! # async fn layer() -> Result<(), tower_quota::Error> {
+//! let limiter = Limiter::builder(RedisBackend::connect("redis://127.0.0.1").await?)
+//!     // While Redis is down, each of three replicas allows a third of the quota.
+//!     .on_failure(OnFailure::local().replicas(3))
+//!     .build();
+//! let layer = RateLimitLayer::builder(limiter)
+//!     .rule(Rule::new("address", Quota::per_minute(60), key::peer_ip()))
+//!     .build()?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Sell plans
+//!
+//! A layer can have several [`Rule`]s, and charges a request to all of them or to none. Here an
+//! authentication layer in front has put the account in the request's extensions.
+//!
+//! ```
+//! use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+//!
+//! #[derive(Clone)]
+//! struct Account {
+//!     id: u64,
+//!     monthly: Quota,
+//! }
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let account = key::extension(|account: &Account| account.id);
+//! let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
+//!     .rule(Rule::new("rate", Quota::per_second(10), account.clone()))
+//!     .rule(Rule::new("streams", Quota::in_flight(4), account.clone()))
+//!     .rule(Rule::new("plan", Quota::per_month(1_000), account).quota_from(|request, _key| {
+//!         request.extensions.get().map(|account: &Account| account.monthly)
+//!     }))
+//!     .build()?;
+//!
+//! let paying = Account { id: 7, monthly: "50000/month from 2026-01-31".parse()? };
+//! let (head, ()) = http::Request::get("/").extension(paying).body(())?.into_parts();
+//! assert_eq!(layer.explain(&head).await?.outcome("plan").unwrap().remaining(), 50_000);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The [recipes](guide::recipes) go on to costs that are known only afterwards, failed logins and routes.
+//!
+//! # Limit anything else, or wait for room
+//!
+//! The limiter needs no HTTP. [`check`](Limiter::check) answers at once, and [`acquire`](Limiter::acquire)
+//! waits its turn. To pace a client's own calls, wrap it in a [`PaceLayer`].
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let limiter = Limiter::new(MemoryBackend::new());
+//!
+//! let resets = Limit::new("password-resets", Quota::per_hour(1))?;
+//! assert!(limiter.check(&resets, "ada@example.com").await.is_admitted());
+//! assert!(!limiter.check(&resets, "ada@example.com").await.is_admitted());
+//!
+//! let emails = Limit::new("emails", Quota::per_second(100).with_burst(1))?;
+//! for _ in 0..3 {
+//!     limiter.acquire([Charge::new(&emails, "example.com")], Duration::from_secs(5)).await?;
+//!     // Send one. They go 10 ms apart.
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
 //! # The parts
 //!
 //! | Type | What it is |
@@ -26,6 +133,8 @@
 //! | [`Key`] | Whom to count. The [`key`] module takes one from a request |
 //! | [`Limit`] | A named quota, with a lockout, a shadow mode and a failure policy |
 //! | [`Limiter`] | Makes a [`Decision`] on a [`Backend`], with no HTTP |
+//! | [`Admission`] | An admitted decision, with a [`Receipt`] or a [`Meter`] to settle each charge |
+//! | [`Denial`] | A refused decision, as an error that converts to a response |
 //! | [`Hold`] | Keeps a request's place under a quota [in flight](Quota::in_flight) |
 //! | [`Rule`] | A limit, and how a request supplies its key, cost and quota |
 //! | [`RateLimitLayer`] | Applies rules to requests, and holds back or answers those that are over |
@@ -33,7 +142,7 @@
 //!
 //! # What it guarantees
 //!
-//! For every algorithm, in memory and on Redis:
+//! For every algorithm, on every backend:
 //!
 //! 1. **Never too many**, across any number of threads, tasks and replicas.
 //! 2. **A denial is free.** It uses nothing and stores nothing, a lockout's start aside.
@@ -48,8 +157,8 @@
 //! Cluster, an [outage](OnFailure) and the [denial cache](LimiterBuilder::denial_cache). The wait
 //! of a request that is refused [behind a queue](Limiter::acquire) is an estimate (4).
 //!
-//! A quota [in flight](Quota::in_flight) has three more. Its wait is a guess of one second (4). On
-//! Redis, a replica that is cut off for longer than its lease is forgotten, and its requests count
+//! A quota [in flight](Quota::in_flight) has three more. Its wait is a guess of one second (4). On a
+//! shared backend, a replica that is cut off for longer than its lease is forgotten, and its requests count
 //! again when it returns, even over the limit (1). And other replicas learn of a release a round trip
 //! after it, or a little later if the take was cancelled or timed out (5).
 //!
@@ -62,9 +171,12 @@
 //! | `redis` | `RedisBackend`, for one server |
 //! | `redis-cluster`, `redis-sentinel` | Redis Cluster and Sentinel |
 //! | `tokio-rustls-comp`, `tokio-native-tls-comp` | `rediss://` URLs. With rustls, the application installs the crypto provider |
+//! | `postgres` | `PostgresBackend`, on sqlx |
+//! | `postgres-rustls`, `postgres-native-tls` | TLS to Postgres |
+//! | `time-zones` | Named zones, such as `Asia/Tokyo`, in calendar quotas |
 //! | `serde` | [`Quota`] and the other settings in configuration files, in their text forms |
 //! | `metrics` | Counts and latencies, through the `metrics` crate |
-//! | `test-util` | A backend that fails on demand, and a peer address for test requests |
+//! | `test-util` | A backend that fails on demand, a peer address for test requests, and a check for a store |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -76,6 +188,8 @@ mod clock;
 mod counter;
 mod decision;
 mod error;
+#[cfg(any(doc, doctest))]
+pub mod guide;
 mod identity;
 pub mod key;
 mod layer;
@@ -89,7 +203,12 @@ mod response;
 #[cfg(feature = "test-util")]
 pub mod test_util;
 
-pub use backend::*;
+pub use backend::{Backend, MemoryBackend};
+#[cfg(feature = "postgres")]
+pub use backend::{PostgresBackend, PostgresBuilder};
+#[cfg(feature = "redis")]
+pub use backend::{RedisBackend, RedisBuilder, RedisCredentials};
+pub use backend::{Store, StoreBackend, StoreBatch, StoreBuilder, StoreError, StoreWrite};
 pub use clock::{Clock, ManualClock};
 pub use decision::{Decision, Denial, Outcome, Verdict};
 pub use error::Error;
@@ -99,7 +218,7 @@ pub use layer::{RateLimit, RateLimitLayer, RateLimitLayerBuilder, ResponseBody, 
 pub use limit::{Charge, Limit, OnFailure};
 pub use limiter::{Admission, Health, Hold, Limiter, LimiterBuilder, Meter, Receipt, Settlement};
 pub use pace::{Pace, PaceLayer};
-pub use quota::*;
+pub use quota::{Algorithm, Quota};
 pub use response::{HeaderStyle, Refusal, ResponseStatus};
 
 /// Lets the fuzzer reach the reader of Redis's replies.
@@ -109,25 +228,7 @@ pub fn fuzz_reply(bytes: &[u8]) {
     backend::exercise_reply(bytes);
 }
 
-/// Compiles and runs the Rust in the manual.
+/// Compiles and runs the Rust in the README.
 #[cfg(doctest)]
-mod manual {
-    macro_rules! pages {
-        ($($page:ident: $path:literal,)*) => {$(#[doc = include_str!($path)] mod $page {})*};
-    }
-
-    pages! {
-        readme: "../README.md",
-        algorithms: "../docs/algorithms.md",
-        calendar: "../docs/calendar.md",
-        in_flight: "../docs/in-flight.md",
-        keys: "../docs/keys.md",
-        operations: "../docs/operations.md",
-        recipes: "../docs/recipes.md",
-        responses: "../docs/responses.md",
-        stores: "../docs/stores.md",
-        postgres: "../docs/postgres.md",
-        waiting: "../docs/waiting.md",
-        tower_governor: "../docs/tower-governor.md",
-    }
-}
+#[doc = include_str!("../README.md")]
+mod readme {}

@@ -4,9 +4,8 @@ use std::fmt::Write;
 
 use tower_quota::{Limiter, ManualClock, MemoryBackend};
 
+use crate::drawn::assert_is_current;
 use crate::support::{ALGORITHMS, limit, seconds};
-
-const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/algorithms.svg");
 
 /// In tenths of a second: one early request, a rush across a window's edge, a lull, and a flood.
 fn traffic() -> impl Iterator<Item = u32> {
@@ -56,9 +55,5 @@ fn draw() -> Result<String, std::fmt::Error> {
 
 #[test]
 fn the_picture_shows_what_the_code_does() {
-    let drawn = draw().unwrap();
-    if std::env::var_os("REDRAW").is_some() {
-        std::fs::write(PATH, &drawn).unwrap();
-    }
-    assert!(std::fs::read_to_string(PATH).unwrap() == drawn, "run REDRAW=1 scripts/test picture");
+    assert_is_current("docs/algorithms.svg", &draw().unwrap());
 }

@@ -19,7 +19,7 @@ use crate::error::Error;
 ///
 /// Decisions that arrive together share a transaction. It keeps two connections, whatever the load: one
 /// decides, and one deletes expired rows. It creates its table if that is missing. Clones share the
-/// connections and the denial cache. `docs/postgres.md` is the guide.
+/// connections and the denial cache. The [guide](crate::guide::postgres) has the rest.
 ///
 /// ```no_run
 /// use tower_quota::{Limiter, OnFailure, PostgresBackend};

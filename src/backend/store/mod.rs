@@ -37,7 +37,7 @@ pub type StoreError = Box<dyn std::error::Error + Send + Sync>;
 
 /// A place that keeps bytes under text keys, and can change several keys atomically.
 ///
-/// That is enough for a [`StoreBackend`] to count every kind of quota. `docs/stores.md` is the guide,
+/// That is enough for a [`StoreBackend`] to count every kind of quota. The [guide](crate::guide::stores) shows how,
 /// and `test_util::check_store` tests an implementation.
 ///
 /// ```

@@ -1,0 +1,25 @@
+//! The manual, one page for each subject. These modules hold no code.
+
+/// The pages are those of `docs/`. Of two definitions of a link the first counts, so `links.md` makes
+/// the links between files lead to these modules.
+macro_rules! pages {
+    ($($page:ident: $file:literal,)*) => {$(
+        #[doc = concat!(include_str!("links.md"), "\n", include_str!(concat!("../../docs/", $file)))]
+        pub mod $page {}
+    )*};
+}
+
+pages! {
+    algorithms: "algorithms.md",
+    calendar: "calendar.md",
+    in_flight: "in-flight.md",
+    keys: "keys.md",
+    operations: "operations.md",
+    performance: "performance.md",
+    postgres: "postgres.md",
+    recipes: "recipes.md",
+    responses: "responses.md",
+    stores: "stores.md",
+    tower_governor: "tower-governor.md",
+    waiting: "waiting.md",
+}
