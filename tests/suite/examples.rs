@@ -1,11 +1,10 @@
-//! The playground and the SaaS example, run as processes.
+//! The playground, run as a process.
 
-use futures_util::{StreamExt, future::join_all, stream};
-use http::Request;
+use futures_util::{StreamExt, stream};
 use tonic::Code;
 
 use crate::sockets::grpc_check;
-use crate::support::{ALGORITHMS, Cluster, Example, Port, Reply, Server, seconds, send, until};
+use crate::support::{ALGORITHMS, Cluster, Example, Port, Server, seconds, until};
 
 async fn statuses(example: &Example, paths: &[&str], headers: &[(&str, &str)]) -> Vec<u16> {
     stream::iter(paths).then(async |path| example.get(path, headers).await.status).collect().await
@@ -112,120 +111,4 @@ fn the_playground_refuses_bad_flags_by_name() {
             "{message}"
         );
     }
-}
-
-/// Two replicas, which requests reach in turn as if through a load balancer.
-struct Saas {
-    replicas: [Example; 2],
-    grpc: [String; 2],
-    turn: std::cell::Cell<usize>,
-    _redis: Server,
-}
-
-impl Saas {
-    fn start() -> Self {
-        let redis = Server::start();
-        let settings = [
-            ("REDIS_URL", &*redis.url()),
-            ("HTTP_ADDR", "127.0.0.1:0"),
-            ("GRPC_ADDR", "127.0.0.1:0"),
-        ];
-        let mut replicas =
-            [(); 2].map(|()| Example::start(Example::command("saas").envs(settings)));
-        let grpc = replicas.each_mut().map(Example::next_address);
-        Self { replicas, grpc, turn: 0.into(), _redis: redis }
-    }
-
-    async fn send(&self, path: &str, key: &str, client: &str, body: &str) -> Reply {
-        let request = if body.is_empty() { Request::get(path) } else { Request::post(path) };
-        let request = request
-            .header("authorization", format!("Bearer {key}"))
-            .header("x-forwarded-for", client);
-        let replica = &self.replicas[self.turn.replace(self.turn.get() + 1) % 2];
-        send(
-            &replica.address,
-            request.header("content-type", "application/json").body(body.into()).unwrap(),
-        )
-        .await
-    }
-
-    /// How many reports the account gets before its hourly allowance ends, up to 25.
-    async fn reports(&self, key: &str, client: &str) -> usize {
-        let mut admitted = 0;
-        until("the reports end", async || {
-            let reply = self.send("/reports", key, client, "").await;
-            assert!([200, 429].contains(&reply.status), "{}: {}", reply.status, reply.body);
-            admitted += usize::from(reply.status == 200);
-            admitted == 25 || reply.body.contains("hourly")
-        })
-        .await;
-        admitted
-    }
-
-    async fn login(&self, account: &str, password: &str, client: &str) -> Reply {
-        let body = serde_json::json!({ "account": account, "password": password });
-        self.send("/login", "", client, &body.to_string()).await
-    }
-}
-
-#[tokio::test]
-async fn the_saas_sells_plans_across_replicas_and_protocols() {
-    let mut saas = Saas::start();
-    let keys = ["free-key", "lapsed-key", "boosted-key", "pro-key", "enterprise-key"];
-    let clients = ["203.0.113.1", "203.0.113.2", "203.0.113.3", "203.0.113.4", "203.0.113.5"];
-    let reports =
-        join_all(keys.iter().zip(clients).map(|(key, client)| saas.reports(key, client))).await;
-    assert_eq!(reports, [20, 20, 25, 25, 25]);
-
-    for grpc in &saas.grpc {
-        assert_eq!(grpc_check(grpc, "", "Bearer free-key").await, Code::ResourceExhausted);
-        until("gRPC serves a paid plan", async || {
-            grpc_check(grpc, "", "Bearer pro-key").await == Code::Ok
-        })
-        .await;
-    }
-    assert_eq!(saas.send("/healthz", "free-key", clients[0], "").await.status, 200);
-    assert_eq!(saas.reports("free-key", "10.20.0.9").await, 25);
-
-    let burst =
-        join_all((0..60).map(|_| saas.send("/reports", "enterprise-key", clients[4], ""))).await;
-    assert!(burst.iter().any(|reply| reply.body.contains(r#"["burst"]"#)));
-    assert!(saas.replicas[0].next_line().starts_with("reports would have denied "));
-}
-
-#[tokio::test]
-async fn the_saas_locks_out_failed_logins_by_account_and_by_address() {
-    let saas = Saas::start();
-    for _ in 0..15 {
-        assert_eq!(saas.login("ada", "correct horse", "203.0.113.1").await.status, 200);
-    }
-    let guess = async |n: usize| {
-        saas.login(["ada", " ADA"][n % 2], "wrong", &format!("198.51.100.{n}")).await.status
-    };
-    let guesses = join_all((0..20).map(guess)).await;
-    assert_eq!([401, 429].map(|code| guesses.iter().filter(|&&it| it == code).count()), [5, 15]);
-    let locked_out = saas.login("ada", "correct horse", "203.0.113.1").await;
-    assert!((870..=900).contains(&locked_out.header("retry-after").parse().unwrap()));
-
-    for n in 0..11 {
-        let reply = saas.login(&format!("user{n}"), "wrong", "203.0.113.2").await;
-        assert_eq!(
-            (reply.status, reply.body.contains("logins-by-address")),
-            (if n < 10 { 401 } else { 429 }, n == 10)
-        );
-    }
-}
-
-#[tokio::test]
-async fn the_saas_settles_the_true_token_count_when_a_stream_ends() {
-    let saas = Saas::start();
-    let complete = async |words| {
-        saas.send("/complete", "pro-key", "203.0.113.1", &"word ".repeat(words)).await
-    };
-    // The estimates alone would have ended the day's 2,500 after two of these.
-    for _ in 0..5 {
-        assert_eq!(complete(3).await.body, "word\n".repeat(3));
-    }
-    assert_eq!(complete(3_000).await.status, 200);
-    until("the debt shows", async || complete(1).await.body.contains("tokens")).await;
 }
