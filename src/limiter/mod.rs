@@ -269,12 +269,13 @@ impl Limiter {
     ///
     /// Has no effect.
     pub async fn usage(&self, limit: &Limit, key: impl Into<Key>) -> Result<Outcome, Error> {
-        let outcome = self.peek(limit, key).await.outcomes()[0].clone();
-        if !outcome.is_fallback() {
-            return Ok(outcome);
-        }
-        let unanswered = || Error::unavailable("the backend did not answer in time");
-        Err(self.health().last_error().cloned().unwrap_or_else(unanswered))
+        let key = key.into();
+        let check = Check::one_unit(limit, &key).peek();
+        let status = match &self.0.remote {
+            Some(remote) => Box::pin(remote.read(check)).await?,
+            None => self.0.memory.run_one(&check),
+        };
+        Ok(Outcome { name: limit.name.clone(), key: key.into_framed(), status })
     }
 
     /// Charges `cost` for work that is already done, even past the limit. A bucket carries the debt

@@ -112,6 +112,14 @@ impl Remote {
         async { Ok(settled.await.map(drop)?) }
     }
 
+    /// The backend's own answer to a peek, or the reason why there is none.
+    pub(super) async fn read(&self, peek: Check<'_>) -> Result<Status, Error> {
+        // A counter in flight is read with this process's lease, so that its latest releases show.
+        let checks = [peek];
+        let taking = Taking::new(&self.counters, &checks);
+        Ok(self.counters.decide(&taking.checks()).await.remove(0)?)
+    }
+
     /// Carries out a check for which no policy can stand in.
     pub(super) async fn write(&self, check: Check<'_>) -> Result<(), Error> {
         Ok(self.counters.decide(&[check]).await.remove(0).map(drop)?)

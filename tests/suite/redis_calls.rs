@@ -192,3 +192,12 @@ fn bad_settings_are_refused_by_name() {
         );
     }
 }
+
+#[tokio::test]
+async fn usage_names_the_cause_of_its_failure_before_an_outage_is_declared() {
+    let mut server = Server::start();
+    let limiter = patient(server.backend()).await;
+    server.kill();
+    let error = limiter.usage(&limit("9/day"), "ada").await.unwrap_err().to_string();
+    assert!(error.contains(&server.port.number.to_string()), "{error}");
+}
