@@ -3,14 +3,14 @@
 use axum::response::IntoResponse;
 use http::{HeaderMap, HeaderName, request::Parts};
 use serde::Serialize;
-use tower_quota::{Admission, Algorithm, Decision, Error, HeaderStyle, Limit, Limiter, Meter};
+use tower_quota::{Algorithm, Decision, Error, HeaderStyle, Limit, Limiter};
 use tower_quota::{OnFailure, Quota, RateLimitLayer, Rule, key};
 
 use crate::{error::ApiError, model::Prompt, organisations::Organisation};
 
 const REQUESTS: &str = "requests";
 const STREAMS: &str = "streams";
-const TOKENS: &str = "tokens";
+pub(crate) const TOKENS: &str = "tokens";
 pub(crate) const BUDGET: &str = "budget";
 
 /// Charges a request to all four limits, or to none. It needs the request's [`Organisation`] and
@@ -56,19 +56,6 @@ fn write_headers(decision: &Decision, headers: &mut HeaderMap) {
         if outcome.quota().algorithm() != Algorithm::InFlight {
             write("reset", outcome.reset_after().as_secs_f64().ceil() as u64);
         }
-    }
-}
-
-/// The tokens that a request has really used. When it is dropped, they replace the estimate.
-pub(crate) struct Bill(Vec<Meter>);
-
-impl Bill {
-    pub(crate) fn open(admission: &Admission) -> Self {
-        Self([TOKENS, BUDGET].iter().filter_map(|name| admission.take_meter(name)).collect())
-    }
-
-    pub(crate) fn add(&mut self, tokens: u64) {
-        self.0.iter_mut().for_each(|meter| meter.add(tokens));
     }
 }
 

@@ -10,7 +10,7 @@ use tower::ServiceBuilder;
 use tower_quota::{Admission, Error, Limiter};
 
 use crate::error::ApiError;
-use crate::limits::{self, Bill, Usage};
+use crate::limits::{self, BUDGET, TOKENS, Usage};
 use crate::model::{self, Model, Prompt};
 use crate::organisations::{self, Organisation};
 
@@ -51,13 +51,13 @@ async fn complete(
     Extension(admission): Extension<Admission>,
     Extension(prompt): Extension<Prompt>,
 ) -> Result<Body, ApiError> {
-    // Opened first, so that it is settled at 0 if the model fails or the client tires of waiting.
-    let mut bill = Bill::open(&admission);
+    // Taken first, so that it is settled at 0 if the model fails or the client tires of waiting.
+    let mut meter = admission.take_joint_meter([TOKENS, BUDGET]);
     let answer = model.complete(&prompt).await?;
-    bill.add(prompt.tokens());
-    // The stream now owns the bill, and drops it when the answer ends or the client leaves.
+    meter.add(prompt.tokens());
+    // The stream now owns the meter, and settles it when the answer ends or the client leaves.
     let answer =
-        answer.into_data_stream().inspect_ok(move |chunk| bill.add(model::tokens_in(chunk)));
+        answer.into_data_stream().inspect_ok(move |chunk| meter.add(model::tokens_in(chunk)));
     Ok(Body::from_stream(answer))
 }
 

@@ -78,7 +78,35 @@ impl Admission {
     ///
     /// Take it before the handler responds. `None` as for [`take_receipt`](Self::take_receipt).
     pub fn take_meter(&self, name: &str) -> Option<Meter> {
-        self.take_named(name, |_| true).map(Meter::new)
+        self.take_named(name, |_| true).map(|receipt| Meter::new([receipt]))
+    }
+
+    /// Takes one [`Meter`] for several limits that count the same units, such as tokens in a minute
+    /// and in a month. It settles each of them to its sum.
+    ///
+    /// A name for which [`take_meter`](Self::take_meter) would give `None` is left out.
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let daily = Limit::new("daily", Quota::per_day(1_000))?;
+    /// let monthly = Limit::new("monthly", Quota::per_month(9_000))?;
+    ///
+    /// let estimates = [&daily, &monthly].map(|limit| Charge::new(limit, "ada").cost(500).metered());
+    /// let mut meter = limiter.reserve(estimates).await?.take_joint_meter(["daily", "monthly"]);
+    /// meter.add(120);
+    /// drop(meter);
+    ///
+    /// assert_eq!(limiter.usage(&daily, "ada").await?.used(), 120);
+    /// assert_eq!(limiter.usage(&monthly, "ada").await?.used(), 120);
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn take_joint_meter(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Meter {
+        Meter::new(names.into_iter().filter_map(|name| self.take_named(name.as_ref(), |_| true)))
     }
 
     fn take_named(&self, name: &str, is_wanted: fn(&Outcome) -> bool) -> Option<Receipt> {

@@ -1,5 +1,7 @@
 //! Charging for a stream by what it turns out to use.
 
+use smallvec::SmallVec;
+
 use super::{Receipt, Settlement};
 
 /// Adds up a stream's usage, and settles its charge to that sum when it is dropped: when the stream
@@ -28,14 +30,14 @@ use super::{Receipt, Settlement};
 #[derive(Debug)]
 #[must_use = "dropping a meter settles its charge to what has been added"]
 pub struct Meter {
-    /// Until it is settled.
-    receipt: Option<Receipt>,
+    /// Until they are settled.
+    receipts: SmallVec<[Receipt; 1]>,
     used: u64,
 }
 
 impl Meter {
-    pub(super) fn new(receipt: Receipt) -> Self {
-        Self { receipt: Some(receipt), used: 0 }
+    pub(super) fn new(receipts: impl IntoIterator<Item = Receipt>) -> Self {
+        Self { receipts: receipts.into_iter().collect(), used: 0 }
     }
 
     /// Adds to the sum. The backend is not told until the end.
@@ -45,13 +47,13 @@ impl Meter {
 
     /// Settles now, as dropping would, for a caller who wants to wait until that is done.
     pub fn settle(mut self) -> Settlement {
-        self.receipt.take().expect("only this and dropping take it").settle(self.used)
+        Settlement::of_all(self.receipts.drain(..).map(|receipt| receipt.settle(self.used)))
     }
 }
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        if let Some(receipt) = self.receipt.take() {
+        for receipt in self.receipts.drain(..) {
             receipt.settle(self.used);
         }
     }

@@ -4,6 +4,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::{cmp::Ordering, fmt};
 
+use futures_util::future::join_all;
+
 use super::Limiter;
 use crate::counter::{Check, Op, Origin, OwnedCheck, Status, Ticket};
 use crate::error::Error;
@@ -150,6 +152,17 @@ type Written = Pin<Box<dyn Future<Output = Result<(), Error>> + Send + Sync>>;
 /// It has no deadline while it waits its turn. It fails if the backend does, or leaves it unanswered
 /// for a deadline. The settlement is then not tried again, and may be lost.
 pub struct Settlement(Option<Written>);
+
+impl Settlement {
+    /// Resolves when all of them have, with the first error.
+    pub(super) fn of_all(settlements: impl Iterator<Item = Self>) -> Self {
+        let unwritten: Vec<_> = settlements.filter_map(|settlement| settlement.0).collect();
+        if unwritten.is_empty() {
+            return Self(None);
+        }
+        Self(Some(Box::pin(async { join_all(unwritten).await.into_iter().collect() })))
+    }
+}
 
 impl Future for Settlement {
     type Output = Result<(), Error>;

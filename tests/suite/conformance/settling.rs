@@ -163,6 +163,18 @@ on_every_backend! {
         assert_eq!(reserve().await.unwrap_err().retry_after(), Some(seconds(18.0)));
     }
 
+    async fn a_joint_meter_settles_the_limits_that_it_names(rig) {
+        let limits = ["lower", "higher", "other"].map(|name| crate::support::named(name, "10/60s"));
+        let estimates = limits.iter().zip([8, 0, 8]).map(|(limit, cost)| Charge::new(limit, KEY).cost(cost).metered());
+        let admission = rig.limiter.reserve(estimates).await.unwrap();
+        let mut meter = admission.take_joint_meter(["lower", "absent", "higher"]);
+        meter.add(3);
+        meter.settle().await.unwrap();
+        for (limit, used) in limits.iter().zip([3, 3, 8]) {
+            assert_eq!(rig.used(limit).await, used, "{limit:?}");
+        }
+    }
+
     async fn cost_zero_has_no_receipt(rig) {
         let admission = rig.limiter.reserve([Charge::new(&limit("1/60s"), KEY).cost(0)]).await.unwrap();
         assert!(admission.take_receipt("limit").is_none());
