@@ -12,6 +12,7 @@ use axum::extract::{Path, Request};
 use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::{Router, middleware, response::Response, routing::any, serve::ListenerExt};
 use clap::{Parser, ValueEnum};
+use tokio::runtime::Runtime;
 use tokio::time::Instant;
 use tower_quota::key::{self, Extractor, Proxies};
 use tower_quota::{Admission, Algorithm, Count, HeaderStyle, Limiter, MemoryBackend, OnFailure};
@@ -126,14 +127,21 @@ enum Counted {
     Successes,
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
-    let Err(error) = serve(Flags::parse()).await else { return ExitCode::SUCCESS };
+fn main() -> ExitCode {
+    let Err(error) = run(Flags::parse()) else { return ExitCode::SUCCESS };
     eprintln!("error: {error}");
     ExitCode::FAILURE
 }
 
-async fn serve(flags: Flags) -> Fallible<()> {
+fn run(flags: Flags) -> Fallible<()> {
+    let runtime = Runtime::new()?;
+    let limiter = runtime.block_on(serve(flags))?;
+    // A stream that outlasts the grace period frees its slot only when its runtime ends.
+    drop(runtime);
+    Ok(Runtime::new()?.block_on(limiter.flush())?)
+}
+
+async fn serve(flags: Flags) -> Fallible<Limiter> {
     use tracing::Level;
     use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
@@ -181,7 +189,7 @@ async fn serve(flags: Flags) -> Fallible<()> {
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     let server = axum::serve(listener, app).with_graceful_shutdown(stop.clone());
     shutdown::drain(server, stop).await?;
-    Ok(limiter.flush().await?)
+    Ok(limiter)
 }
 
 fn limiter(flags: &Flags) -> Fallible<Limiter> {

@@ -342,6 +342,10 @@ impl Limiter {
     /// If the backend is silent it gives up within about five seconds. Cancelling it stops only the
     /// waiting.
     ///
+    /// It does not cover a [`Meter`] or a [`Hold`] that is still alive, as in a stream that outlasts a
+    /// server's grace period. Drop the server's runtime first, which ends such streams, and flush on
+    /// another.
+    ///
     /// # Errors
     ///
     /// If a settlement is lost meanwhile. [`Health::lost_settlements`] counts earlier losses too.

@@ -189,3 +189,20 @@ async fn the_playground_answers_and_settles_what_is_under_way_before_it_exits() 
     assert!(playground.wait().success());
     assert_eq!(used().await, before + 900);
 }
+
+#[tokio::test]
+async fn the_playground_frees_the_slot_of_a_stream_that_outlasts_its_grace_period() {
+    let server = Server::start();
+    let flags = format!("--redis {} --key global --quota 1-in-flight", server.url());
+    let mut playground = Example::playground(&flags);
+    let (observer, slots) = (patient(server.backend()).await, named("q0", "1 in flight"));
+    let used = async || observer.usage(&slots, "global").await.unwrap().used();
+
+    let mut client = std::net::TcpStream::connect(&playground.address).unwrap();
+    std::io::Write::write_all(&mut client, b"GET /stream/60000 HTTP/1.1\r\nhost: x\r\n\r\n")
+        .unwrap();
+    until("it holds the slot", async || used().await == 1).await;
+    playground.terminate();
+    assert!(playground.wait().success());
+    assert_eq!(used().await, 0);
+}
