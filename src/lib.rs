@@ -155,7 +155,9 @@
 //!
 //! The exceptions are a [full memory table](MemoryBackend::max_keys), different keys on Redis
 //! Cluster, an [outage](OnFailure) and the [denial cache](LimiterBuilder::denial_cache). The wait
-//! of a request that is refused [behind a queue](Limiter::acquire) is an estimate (4).
+//! of a request that is refused [behind a queue](Limiter::acquire) is an estimate (4). In a
+//! [`Store`], Postgres included, a sliding log of over 4,096 entries merges some, which can only delay a
+//! request (4, 5).
 //!
 //! A quota [in flight](Quota::in_flight) has three more. Its wait is a guess of one second (4). On a
 //! shared backend, a replica that is cut off for longer than its lease is forgotten, and its requests count
