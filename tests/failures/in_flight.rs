@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::{FutureExt, join_all, try_join_all};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tower_quota::{Charge, Limiter, OnFailure, RedisBackend, RedisBuilder};
@@ -141,4 +141,57 @@ async fn a_burst_of_releases_lands_though_the_limiter_is_gone() {
     assert_eq!(held(), 5_000);
     drop((holds, limiter));
     until("all are released", async || held() == 0).await;
+}
+
+#[tokio::test]
+async fn a_release_lands_though_both_queues_are_full() {
+    const QUEUE_LENGTH: usize = 500;
+    /// A fifth more than may wait.
+    const REFUNDS: usize = 120_000;
+    let (redis, slots) = (Server::start(), limit("9 in flight").on_failure(OnFailure::reject()));
+    let limiter = patient(redis.backend().lease(HOUR).queue_length(QUEUE_LENGTH)).await;
+    let (other, rate) = (patient(redis.backend()).await, named("rate", "1000000/day fixed-window"));
+    let hold = limiter.hold(&slots, KEY).await.unwrap();
+    let mut receipts = Vec::new();
+    while receipts.len() < REFUNDS {
+        let batch = (0..QUEUE_LENGTH).map(|_| limiter.reserve([Charge::new(&rate, KEY)]));
+        let admissions = try_join_all(batch).await.unwrap();
+        receipts.extend(admissions.iter().map(|it| it.take_receipt("rate").unwrap()));
+    }
+
+    redis.signal("STOP");
+    receipts.into_iter().for_each(|receipt| drop(receipt.settle(0)));
+    assert!(limiter.health().lost_settlements() > 0, "the settlements' queue is full");
+    let mut queued = Vec::from_iter((0..QUEUE_LENGTH).map(|_| limiter.peek(&rate, KEY).boxed()));
+    assert!(queued.iter_mut().all(|peek| peek.now_or_never().is_none()));
+    let refusal = limiter.hold(&slots, "bob").now_or_never().expect("the requests' queue is full");
+    assert!(refusal.unwrap_err().is_unavailable());
+
+    drop(hold);
+    // Long enough for the release to be refused, and to be refused again.
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    redis.signal("CONT");
+    until_used(&other, 0).await;
+}
+
+#[tokio::test]
+async fn a_lease_that_arrives_after_the_last_release_brings_nothing_back() {
+    const DELAY: Duration = Duration::from_secs(3);
+    let (redis, slots) = (Server::start(), limit("9 in flight"));
+    let relay = Relay::start(Port::free(), redis.port.number);
+    let backend = RedisBackend::builder(relay.port.url()).lease(HOUR).deadline(DELAY / 3);
+    let (limiter, other) =
+        (Limiter::new(backend.connect().await.unwrap()), patient(redis.backend()).await);
+    let (first, last) =
+        (limiter.hold(&slots, KEY).await.unwrap(), limiter.hold(&slots, KEY).await.unwrap());
+
+    // The news that one is still held is delayed, and a new connection overtakes it.
+    relay.set_round_trip(DELAY);
+    drop(first);
+    tokio::time::sleep(DELAY / 10).await;
+    relay.silence_open_connections();
+    relay.set_round_trip(Duration::ZERO);
+    drop(last);
+    tokio::time::sleep(DELAY).await;
+    until_used(&other, 0).await;
 }

@@ -12,8 +12,8 @@ use crate::identity::Fingerprint;
 /// Past this many accounts, a lease that could not be ended is left to run out. All other accounts
 /// belong to a request that is running.
 const MAX_ENDING: usize = 100_000;
-/// A take that was given up may still be on its way. For this long after one, an ended lease leaves an
-/// empty entry on the backend, whose later epoch makes that take count for nothing.
+/// A take or a renewal that was given up may still be on its way. For this long after one, an ended
+/// lease leaves an empty entry on the backend, whose later epoch makes it count for nothing.
 const FENCE: Duration = Duration::from_secs(10);
 /// An empty ledger keeps this much room.
 const SPARE_ACCOUNTS: usize = 1_024;
@@ -162,6 +162,9 @@ impl Ledger {
         has_landed: bool,
         length: Micros,
     ) {
+        if !has_landed && lease.taken > lease.released {
+            self.last_unanswered = Some(Instant::now());
+        }
         let is_crowded = self.accounts.len() > MAX_ENDING;
         let Some(account) = self.accounts.get_mut(&counter) else { return };
         if has_landed {
