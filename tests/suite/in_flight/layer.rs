@@ -5,8 +5,9 @@ use axum::{Extension, Router, body::Body, routing::get};
 use futures_util::{FutureExt, StreamExt, stream};
 use http::{Request, Response};
 use http_body_util::BodyExt;
+use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_quota::{Count, HeaderStyle, Hold, Limiter, MemoryBackend, PaceLayer, Quota};
 use tower_quota::{RateLimitLayer, Rule, key};
@@ -36,6 +37,7 @@ fn app(layer: RateLimitLayer) -> Router {
         .route("/silent", get(std::future::pending::<()>))
         .route("/panic", get(panics))
         .route("/keep", get(keep))
+        .route("/echo", get(echo))
         .layer(layer)
 }
 
@@ -93,6 +95,42 @@ async fn a_handler_keeps_the_slots_of_every_layer_past_its_response() {
     assert!(!is_free(&app).await, "the inner layer's is held too");
     drop(hold);
     assert!(is_free(&app).await);
+}
+
+/// Takes over the connection, as a WebSocket does, and echoes what comes.
+async fn echo(Extension(hold): Extension<Hold>, request: Request<Body>) -> Response<Body> {
+    tokio::spawn(async move {
+        let _hold = hold;
+        let socket = TokioIo::new(hyper::upgrade::on(request).await.unwrap());
+        let (mut from, mut to) = tokio::io::split(socket);
+        tokio::io::copy(&mut from, &mut to).await
+    });
+    let response = Response::builder().status(101).header("connection", "upgrade");
+    response.header("upgrade", "echo").body(Body::empty()).unwrap()
+}
+
+#[tokio::test]
+async fn an_upgraded_connection_keeps_its_slot_until_it_closes() {
+    let app = app(layer(rule(), HeaderStyle::default()));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    tokio::spawn(axum::serve(listener, app.clone()).into_future());
+
+    let request =
+        "GET /echo HTTP/1.1\r\nhost: test\r\nconnection: upgrade\r\nupgrade: echo\r\n\r\n";
+    socket.write_all(request.as_bytes()).await.unwrap();
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        head.push(socket.read_u8().await.unwrap());
+    }
+    assert!(head.starts_with(b"HTTP/1.1 101"));
+    // An echo shows that HTTP is done with the connection, and with the response.
+    socket.write_u8(7).await.unwrap();
+    assert_eq!(socket.read_u8().await.unwrap(), 7);
+    assert!(!is_free(&app).await);
+
+    drop(socket);
+    until("the slot is free", async || is_free(&app).await).await;
 }
 
 #[tokio::test]

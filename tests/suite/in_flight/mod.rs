@@ -1,5 +1,6 @@
 //! Requests in flight. What every backend does alike is in `conformance`.
 
+mod cancelling;
 mod histories;
 mod layer;
 mod leases;
