@@ -6,9 +6,9 @@ mod layer;
 mod leases;
 
 use tower_quota::test_util::FaultyBackend;
-use tower_quota::{Algorithm, Limiter, MemoryBackend, OnFailure, Quota};
+use tower_quota::{Algorithm, Limiter, ManualClock, MemoryBackend, OnFailure, Quota};
 
-use crate::support::{Logs, limit, quota};
+use crate::support::{Logs, limit, quota, seconds};
 
 #[test]
 fn the_text_is_read_as_people_write_it() {
@@ -47,6 +47,25 @@ async fn a_flood_of_keys_evicts_no_hold() {
     for key in 0..500 {
         assert!(limiter.hold(&slots, key).await.is_err());
     }
+}
+
+#[tokio::test]
+async fn a_hold_in_memory_is_reported_and_obeys_a_lockout_and_a_pause() {
+    let (clock, (heard, reports)) = (ManualClock::new(), std::sync::mpsc::channel());
+    let limiter = Limiter::builder(MemoryBackend::new().clock(clock.clone()))
+        .on_decision(move |it| heard.send((it.is_admitted(), it.outcomes()[0].used())).unwrap())
+        .build();
+    let slots = limit("2 in flight").lockout(seconds(60.0));
+    let hold = async || limiter.hold(&slots, "ada").await;
+
+    drop([hold().await, hold().await, hold().await]);
+    drop(hold().await);
+    clock.advance(seconds(60.0));
+    drop(hold().await);
+    limiter.pause(&slots, "ada", seconds(1.0)).await.unwrap();
+    drop(hold().await);
+    let expected = [(true, 1), (true, 2), (false, 2), (false, 0), (true, 1), (false, 0)];
+    assert_eq!(Vec::from_iter(reports.try_iter()), expected);
 }
 
 #[tokio::test]
