@@ -11,25 +11,29 @@ local GENERATION_STRIDE = 65537
 
 -- Stores the values that have an expiry, and says whether there were any.
 local function write_changes(values, expiries, margin, save_log)
-  local call, keys, has_written = redis.call, KEYS, false
+  local call, keys, has_written, ended = redis.call, KEYS, false, nil
   for number = 1, #keys do
     local expires = expiries[number]
     if expires then
       local key, value = keys[number], values[number]
       -- Only a damaged value could come near the expiry that Redis would refuse.
       if expires > 2 ^ 53 then expires = 2 ^ 53 end
-      local millis = digits(ceil((expires - now + margin) / 1000))
       if expires <= now then
-        call('UNLINK', key)
-      elseif save_log and type(value) == 'table' then
-        save_log(value)
-        call('PEXPIRE', key, millis)
+        ended = ended or {}
+        ended[#ended + 1] = key
       else
-        call('PSETEX', key, millis, value)
+        local millis = digits(ceil((expires - now + margin) / 1000))
+        if save_log and type(value) == 'table' then
+          save_log(value)
+          call('PEXPIRE', key, millis)
+        else
+          call('PSETEX', key, millis, value)
+        end
       end
       has_written = true
     end
   end
+  if ended then call('UNLINK', unpack(ended)) end
   return has_written
 end
 

@@ -5,11 +5,13 @@ if uses_in_flight == 1 then
   local HEADER, HEADER_BYTES = '<I4dd', 20
   -- The holder, the end of its lease, its epoch, the units taken and released, and whether it was reset.
   local ENTRY, ENTRY_BYTES = '<dddddB', 41
-  local ANSWER = '<I4ddddd'
+  local HEADER_AND_ENTRY, ANSWER = '<I4dddddddB', '<I4ddddd'
+  -- Nobody reads the answer to a renewal.
+  local BLANK_ANSWER = pack_bytes(ANSWER, 0, 0, 0, 0, 0, 0)
 
   -- The value, the time of its last write and the end of its lockout. One that is damaged reads as new.
   local function read_header(value)
-    if value and #value % ENTRY_BYTES == HEADER_BYTES then
+    if #value % ENTRY_BYTES == HEADER_BYTES then
       local _, written, locked_until = unpack_bytes(HEADER, value)
       if has_sound_times(written, locked_until) then return value, written, locked_until end
     end
@@ -58,9 +60,20 @@ if uses_in_flight == 1 then
   -- Gives whether the need fits, which is judged here unless there is a verdict; the answer; and, only if
   -- the counter changed, its value and expiry. The parameters from "holder" on are the lease.
   function run_in_flight(kind, quota, need, amount, verdict, stored, holder, length, epoch, taken, released)
-    local value, written, locked_until = read_header(stored)
-    local at = written > now and written or now
-    local others, used, last_end, own_epoch, own_taken, own_released, was_reset = read_entries(value, holder, at)
+    -- Most releases end a counter's only entry, and so the counter.
+    if kind == RENEW and length == 0 and stored and #stored == HEADER_BYTES + ENTRY_BYTES then
+      local _, _, lockout_end, only_holder, _, stored_epoch = unpack_bytes(HEADER_AND_ENTRY, stored)
+      if only_holder == holder and stored_epoch <= epoch and lockout_end == 0 then return true, BLANK_ANSWER, '', 0 end
+    end
+
+    -- Most takes find no counter, and have nothing to read.
+    local value, at, locked_until = '', now, 0
+    local others, used, last_end, own_epoch, own_taken, own_released, was_reset = '', 0, 0, -1, 0, 0, 0
+    if stored then
+      value, at, locked_until = read_header(stored)
+      if at < now then at = now end
+      others, used, last_end, own_epoch, own_taken, own_released, was_reset = read_entries(value, holder, at)
+    end
 
     if epoch > own_epoch then
       own_epoch, own_taken, own_released, was_reset = epoch, taken, released, 0
@@ -83,13 +96,16 @@ if uses_in_flight == 1 then
       if epoch == own_epoch then
         own_taken, used = own_taken + amount, used + amount
         if length > 0 then
-          others = others .. pack_bytes(ENTRY, holder, at + length, epoch, own_taken, own_released, was_reset)
+          changed = pack_bytes(HEADER_AND_ENTRY, 0, at, locked_until,
+            holder, at + length, epoch, own_taken, own_released, was_reset) .. others
           if at + length > last_end then last_end = at + length end
+        else
+          changed = pack_bytes(HEADER, 0, at, locked_until) .. others
         end
-        changed = pack_bytes(HEADER, 0, at, locked_until) .. others
         expires = last_end > locked_until and last_end or locked_until
       end
     end
+    if kind == RENEW then return fits, BLANK_ANSWER, changed, expires end
     if used > MAX_USED then used = MAX_USED end
     return fits, pack_bytes(ANSWER, 0, at, locked_until, used, has_taken, was_reset), changed, expires
   end

@@ -118,6 +118,9 @@ impl Limiter {
     pub async fn hold(&self, limit: &Limit, key: impl Into<Key>) -> Result<Hold, Denial> {
         let key = key.into();
         let check = Check::new(limit, &key, 1, Op::admit(1, false));
+        if let Some(hold) = self.hold_if_free(&check) {
+            return Ok(hold);
+        }
         let checks = slice::from_ref(&check);
         let status = match self.memory_backend() {
             Some(memory) => memory.run_one(&check),
@@ -130,5 +133,19 @@ impl Limiter {
             return Err(Denial::new(Decision::new(checks, statuses, 0)));
         }
         Ok(hold.unwrap_or(Hold(None)))
+    }
+
+    /// The usual case in memory, which needs a status only if someone watches.
+    #[inline]
+    fn hold_if_free(&self, check: &Check<'_>) -> Option<Hold> {
+        let memory = self.memory_backend().filter(|_| check.quota().is_in_flight())?;
+        let counter = check.counter();
+        let usage = memory.hold_if_free(counter, check.quota().capacity)?;
+        let slots = [HeldUnits { counter, units: 1, grant: usage.grant }].into();
+        let hold = Hold(Some(Arc::new(Held { limiter: self.clone(), slots })));
+        if cfg!(feature = "metrics") || self.0.observer.is_read(true) {
+            self.observe(&[*check], &[memory.status_of_hold(check, usage)], 0);
+        }
+        Some(hold)
     }
 }

@@ -10,7 +10,7 @@ use super::eviction::{Newcomer, Probation};
 use super::shard::Shard;
 use super::storage::{Arguments, Judged};
 use crate::clock::{Clock, Micros};
-use crate::counter::{Check, Status, Statuses};
+use crate::counter::{Check, InFlight, Status, Statuses};
 use crate::identity::Fingerprint;
 use crate::quota::Algorithm;
 
@@ -174,6 +174,23 @@ impl MemoryCounters {
     /// Counts units in flight that were admitted elsewhere, and returns their generation.
     pub(crate) fn hold(&self, counter: Fingerprint, units: u64) -> u32 {
         self.lock(self.shard_of(counter)).holds.take(counter, units).grant.generation
+    }
+
+    /// Holds one unit if the counter has room, and no lockout or pause. It reads no clock and makes no
+    /// status, which are half the cost of [`run_one`](Self::run_one).
+    #[inline]
+    pub(crate) fn hold_if_free(&self, counter: Fingerprint, capacity: u64) -> Option<InFlight> {
+        let mut shard = self.lock(self.shard_of(counter));
+        let is_free = shard.table.find(counter).is_none() && shard.holds.used(counter) < capacity;
+        is_free.then(|| shard.holds.take(counter, 1))
+    }
+
+    /// The status that [`hold_if_free`](Self::hold_if_free) did not make.
+    pub(crate) fn status_of_hold(&self, check: &Check<'_>, usage: InFlight) -> Status {
+        let mut status = Status::unanswered(check);
+        (status.now, status.is_steady) = (self.clock.steady_now(), self.clock.is_system());
+        status.answer_in_flight(true, usage);
+        status
     }
 
     pub(crate) fn release(&self, counter: Fingerprint, units: u64, generation: u32) {

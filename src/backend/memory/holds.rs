@@ -31,7 +31,7 @@ struct Count {
 
 impl Holds {
     #[inline]
-    fn used(&self, counter: Fingerprint) -> u64 {
+    pub(super) fn used(&self, counter: Fingerprint) -> u64 {
         self.counts.get(&counter).map_or(0, |count| count.units)
     }
 
