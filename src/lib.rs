@@ -230,6 +230,13 @@ pub fn fuzz_reply(bytes: &[u8]) {
     backend::exercise_reply(bytes);
 }
 
+/// Lets the fuzzer reach the reader of a store's values.
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub fn fuzz_store(bytes: &[u8]) {
+    backend::exercise_store(bytes);
+}
+
 /// Compiles and runs the Rust in the README.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
