@@ -16,7 +16,8 @@ use crate::clock::Clock;
 use crate::counter::{Check, Op};
 use crate::error::Error;
 
-/// Stands in for Redis in a test, and fails when told to. Clones share the counters and the switch.
+/// Stands in for a shared backend, such as Redis, in a test, and fails when told to. Clones share
+/// the counters and the switch.
 ///
 /// ```
 /// use tower_quota::test_util::FaultyBackend;

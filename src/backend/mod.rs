@@ -31,6 +31,9 @@ pub use self::redis::{RedisBackend, RedisBuilder, RedisCredentials};
 /// Where a [`Limiter`](crate::Limiter) keeps its counters: a [`MemoryBackend`], a [`StoreBackend`]
 /// or, with their features, a `RedisBackend` or a `PostgresBackend`.
 ///
+/// All but the first are *shared* backends: replicas count in them together, and they can fail. The
+/// [guide](crate::guide::operations) says what happens then.
+///
 /// The trait is sealed, so that operations can be added to it. To count somewhere else, implement
 /// [`Store`].
 pub trait Backend: IntoCounters {}

@@ -90,8 +90,8 @@ impl Clone for Framed {
     }
 }
 
-/// 128 bits of a [`Key`](crate::Key)'s SHA-256. It prints as the 32 hex digits in the counter's
-/// Redis key.
+/// 128 bits of a [`Key`](crate::Key)'s SHA-256. It prints as 32 hex digits, which are also in the
+/// name under which a shared backend keeps the key's counters.
 ///
 /// It hides a secret such as an API key. A key that can be guessed, such as an address, can be
 /// found again by trying candidates.

@@ -11,6 +11,19 @@ use crate::error::Error;
 ///
 /// It is not needed with axum's `ConnectInfo` or `MockConnectInfo` (feature `axum`), or with tonic's
 /// server (feature `tonic`). It takes precedence over them.
+///
+/// ```
+/// use http::Request;
+/// use tower_quota::key::{self, PeerAddr};
+///
+/// let address = std::net::IpAddr::from([192, 0, 2, 7]);
+/// let (mut head, ()) = Request::new(()).into_parts();
+/// assert!(key::peer_ip().extract(&head).is_err());
+///
+/// head.extensions.insert(PeerAddr::from(address));
+/// assert_eq!(key::peer_ip().extract(&head)?, Some(address.into()));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PeerAddr(IpAddr);
 

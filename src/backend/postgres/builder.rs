@@ -43,8 +43,8 @@ impl PostgresBuilder {
         self
     }
 
-    /// What every key begins with: `quota` by default. Backends with one table and one prefix share
-    /// counters.
+    /// What the name of every stored counter begins with: `quota` by default. Backends with one
+    /// table and one prefix share counters.
     ///
     /// It is 1 to 128 visible ASCII characters, without braces.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
@@ -53,14 +53,18 @@ impl PostgresBuilder {
     }
 
     /// The longest that a request waits for Postgres, queueing and connecting included: 200 ms by
-    /// default, and from 1 ms to 1 minute. Keep it above five round trips.
+    /// default, and from 1 ms to 1 minute. After that, the [failure policy](crate::OnFailure)
+    /// decides.
+    ///
+    /// A request may wait for the transaction before its own, so keep this above five round trips.
     pub fn deadline(mut self, deadline: Duration) -> Self {
         self.settings.deadline = deadline;
         self
     }
 
-    /// How many decisions may wait for Postgres: 8,192 by default, and from 1 to 2^24. Requests past it
-    /// are limited locally or rejected, and never allowed. Settlements have their own queue.
+    /// How many decisions may wait for Postgres: 8,192 by default, and from 1 to 2^24. Requests
+    /// past it are limited locally or rejected, and never allowed. [Settlements](crate::Settlement)
+    /// have their own queue.
     pub fn queue_length(mut self, queue_length: usize) -> Self {
         self.settings.queue_length = queue_length;
         self
@@ -69,7 +73,8 @@ impl PostgresBuilder {
     /// How long Postgres keeps this process's units [in flight](crate::Quota::in_flight) without hearing
     /// from it: 30 seconds by default, and from 100 ms to 24 hours.
     ///
-    /// The lease is renewed, so it bounds only how long a crashed replica's slots stay taken.
+    /// The lease is renewed, so it does not bound how long a request runs. It bounds how long a
+    /// crashed replica's units stay held.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.settings.lease = lease;
         self

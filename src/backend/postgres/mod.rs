@@ -54,8 +54,9 @@ impl PostgresBackend {
 
     /// Settings for the database of the application's sqlx 0.8 pool.
     ///
-    /// The backend makes its own connections, with the pool's options as they are at the time. So it
-    /// takes none of the pool's places and follows `set_connect_options`, but `after_connect` does not run.
+    /// The backend makes its own connections, with the pool's options as they are at the time. So
+    /// it uses none of the pool's connections, and follows a password that `set_connect_options`
+    /// has changed. The pool's `after_connect` does not run.
     pub fn sqlx(pool: &sqlx::PgPool) -> PostgresBuilder {
         PostgresBuilder::new(Ok(target::Target::Pool(pool.clone())))
     }

@@ -40,7 +40,8 @@ impl RedisBuilder {
         Self { target, access: Access::default(), settings: Settings::default() }
     }
 
-    /// What every key begins with: `quota` by default. Backends with one prefix share counters.
+    /// What the name of every stored counter begins with: `quota` by default. Backends with one
+    /// prefix share counters.
     ///
     /// It is 1 to 128 visible ASCII characters, without braces.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
@@ -49,14 +50,16 @@ impl RedisBuilder {
     }
 
     /// The longest that a request waits for Redis, queueing and connecting included: 200 ms by
-    /// default, and from 1 ms to 1 minute.
+    /// default, and from 1 ms to 1 minute. After that, the [failure policy](crate::OnFailure)
+    /// decides.
     pub fn deadline(mut self, deadline: Duration) -> Self {
         self.settings.common.deadline = deadline;
         self
     }
 
     /// How many decisions may wait for a server: 8,192 by default, and from 1 to 2^24. Requests
-    /// past it are limited locally or rejected, and never allowed. Settlements have their own queue.
+    /// past it are limited locally or rejected, and never allowed. [Settlements](crate::Settlement)
+    /// have their own queue.
     pub fn queue_length(mut self, queue_length: usize) -> Self {
         self.settings.common.queue_length = queue_length;
         self
@@ -65,8 +68,8 @@ impl RedisBuilder {
     /// How long Redis keeps this process's units [in flight](crate::Quota::in_flight) without hearing
     /// from it: 30 seconds by default, and from 100 ms to 24 hours.
     ///
-    /// The lease is renewed three times in that time, so it does not bound how long a request runs. It
-    /// bounds how long a crashed replica's slots stay taken.
+    /// The lease is renewed three times in that time, so it does not bound how long a request runs.
+    /// It bounds how long a crashed replica's units stay held.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.settings.common.lease = lease;
         self
@@ -97,8 +100,8 @@ impl RedisBuilder {
     /// rotates or a token that expires.
     ///
     /// It runs apart from the application's runtimes, in a Tokio context of the crate's own. If it
-    /// fails, or takes more than 2 seconds, so does that connection, and its error is logged. A request
-    /// may be waiting meanwhile, so keep a token for as long as it is good.
+    /// fails, or takes more than 2 seconds, so does that connection, and its error is logged. A
+    /// request may be waiting meanwhile, so have the hook cache a token until it expires.
     ///
     /// ```
     /// use tower_quota::{RedisBackend, RedisCredentials};
@@ -123,9 +126,9 @@ impl RedisBuilder {
     /// Says that the address is in front of several shards, as twemproxy, Envoy and a clustered Redis
     /// Enterprise database are.
     ///
-    /// No script then touches two keys, and a request's limits are charged as on a Redis Cluster: key
-    /// by key, and given back on a denial. Where the mode is needed, the backend does not work
-    /// without it, and its error says so.
+    /// No script then touches the counters of two different keys, and a request's limits are
+    /// charged as on a Redis Cluster: key by key, and given back on a denial. Where the mode is
+    /// needed, the backend does not work without it, and its error says so.
     pub fn sharded(mut self) -> Self {
         self.settings.is_sharded = true;
         self
@@ -160,7 +163,8 @@ impl RedisBuilder {
         self
     }
 
-    /// Connects, and proves with a write that the server can count. Of a cluster, one shard must.
+    /// Connects, and proves with a write that the server can count. On a cluster, it is enough that
+    /// one shard can.
     ///
     /// Dropping the future abandons the attempt.
     ///

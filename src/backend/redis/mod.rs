@@ -81,7 +81,8 @@ impl RedisBackend {
 
     /// Settings for the server of the application's deadpool-redis 0.23 pool.
     ///
-    /// The pool's manager makes one connection, which is kept and takes none of the pool's places.
+    /// The pool's manager makes one connection, which is kept and does not count towards the pool's
+    /// size.
     pub fn deadpool(pool: &deadpool_redis::Pool) -> RedisBuilder {
         RedisBuilder::new(Target::Pool(pool.clone()))
     }

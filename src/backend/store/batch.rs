@@ -67,7 +67,8 @@ impl StoreBatch {
         (Self { keys, work }, finding)
     }
 
-    /// From 1 to about 2,100 distinct keys, sorted by their bytes.
+    /// The keys to lock and read: from 1 to 2,111 distinct ones, sorted by their bytes. Each names
+    /// one counter.
     ///
     /// Each is at most 300 visible ASCII characters. Letter case matters.
     pub fn keys(&self) -> &[String] {
@@ -80,7 +81,8 @@ impl StoreBatch {
     /// be given or left out. `now` is the store's time, read after any locks were taken. A store that
     /// has no clock gives the system's.
     ///
-    /// It does no I/O, and may be called again after a conflict. The last call counts.
+    /// It does no I/O, and may be called again after a conflict. Then store only the writes of the
+    /// last call, since its decisions are the ones that the requests get.
     ///
     /// # Errors
     ///

@@ -90,8 +90,8 @@ pub trait Store: Send + 'static {
 
 /// Counts in a [`Store`].
 ///
-/// The store gets one batch at a time, made of the requests that came while it worked on the last. The
-/// deadline, the breaker, the fallback and the denial cache are those of every remote backend. Clones
+/// The store gets one batch at a time, made of the requests that came while it worked on the last.
+/// Outages and overload are handled as on [every shared backend](crate::guide::operations). Clones
 /// share the store.
 #[derive(Clone, Debug)]
 pub struct StoreBackend(Arc<StoreTransport>);
