@@ -39,8 +39,8 @@ pub struct Clock {
 impl Clock {
     /// This machine's wall clock.
     ///
-    /// For the memory backend it never steps back. If the wall clock does, it runs a sixty-fourth
-    /// slow until the two meet again.
+    /// For the memory backend it never steps back. If the wall clock does, it runs slow by one part
+    /// in 64 until the two meet again.
     ///
     /// The first limiter on it takes up to 200 ms to build, while the processor's counter is measured.
     pub fn system() -> Self {

@@ -68,8 +68,9 @@ impl Outcome {
         Duration::from_micros(self.status.reset_after())
     }
 
-    /// The start and the end of a calendar quota's present period, also for a key that has used
-    /// nothing. `None` under any other [`quota`](Self::quota), which includes a local fallback's.
+    /// The start and the end of a calendar quota's present window, such as this billing month, also
+    /// for a key that has used nothing. `None` under any other [`quota`](Self::quota), which
+    /// includes a local fallback's.
     ///
     /// ```
     /// use std::time::Duration;
@@ -107,7 +108,7 @@ impl Outcome {
         self.status.verdict().wait().map(Duration::from_micros)
     }
 
-    /// How much longer the key is locked out, if it is.
+    /// How much longer the key is locked out or [paused](crate::Limiter::pause), if it is.
     pub fn locked_for(&self) -> Option<Duration> {
         Some(Duration::from_micros(self.status.locked_for())).filter(|time| !time.is_zero())
     }

@@ -64,7 +64,8 @@ impl Count {
         Self { only: Some(Arc::new(predicate)), afterwards: false }
     }
 
-    /// The other order: refuses only when nothing remains, and charges once the status is known.
+    /// Charges a request only once its status is known, and not as it arrives. A request is refused
+    /// only when nothing remains.
     ///
     /// Requests that will not count then never hold each other up, but concurrent requests that do
     /// count can overshoot the limit.

@@ -194,6 +194,24 @@ impl Rule {
 
     /// Applies the rule only to requests with one of these methods. `GET` includes `HEAD`, which
     /// runs the same handler. An empty list is an error when the layer is built.
+    ///
+    /// ```
+    /// use http::{Method, Request};
+    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let writes = Rule::new("writes", Quota::per_minute(5), key::constant("all"))
+    ///     .methods([Method::POST, Method::PUT]);
+    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(writes).build()?;
+    ///
+    /// let (post, ()) = Request::post("/").body(())?.into_parts();
+    /// assert!(layer.explain(&post).await?.outcome("writes").is_some());
+    /// let (read, ()) = Request::get("/").body(())?.into_parts();
+    /// assert!(layer.explain(&read).await?.outcome("writes").is_none());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
         self.options.routes.add_methods(methods);
         self
@@ -436,27 +454,29 @@ impl Rule {
         self
     }
 
-    /// As [`Limit::without_headers`].
+    /// Keeps this rule out of the quota headers, as [`Limit::without_headers`] does.
     pub fn without_headers(self) -> Self {
         Self { limit: self.limit.map(Limit::without_headers), ..self }
     }
 
-    /// As [`Limit::lockout`].
+    /// Refuses a key for `duration` from its first denial, as [`Limit::lockout`] does.
     pub fn lockout(self, duration: Duration) -> Self {
         Self { limit: self.limit.map(|limit| limit.lockout(duration)), ..self }
     }
 
-    /// As [`Limit::in_flight_retry_after`].
+    /// Sets the `Retry-After` of a denial under a quota in flight, as
+    /// [`Limit::in_flight_retry_after`] does.
     pub fn in_flight_retry_after(self, wait: Duration) -> Self {
         Self { limit: self.limit.map(|limit| limit.in_flight_retry_after(wait)), ..self }
     }
 
-    /// As [`Limit::shadow`]. A shadow rule does not refuse for a missing key or peer address either.
+    /// Counts and reports but never refuses, as [`Limit::shadow`] does. A shadow rule does not
+    /// refuse for a missing key or peer address either.
     pub fn shadow(self) -> Self {
         Self { limit: self.limit.map(Limit::shadow), ..self }
     }
 
-    /// As [`Limit::on_failure`].
+    /// Overrides the limiter's failure policy for this rule, as [`Limit::on_failure`] does.
     pub fn on_failure(self, policy: OnFailure) -> Self {
         Self { limit: self.limit.map(|limit| limit.on_failure(policy)), ..self }
     }

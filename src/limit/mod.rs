@@ -20,9 +20,9 @@ pub(crate) const MAX_LIMITS: usize = 64;
 /// A name, a [`Quota`] and its options.
 ///
 /// A counter is named by its limit's name, algorithm and period, and by a [`Key`](crate::Key).
-/// Layers and direct calls that share a limiter, or a Redis prefix, share the counters of equal
-/// name. The limit, the burst, and a calendar's zone and anchor are not part of it, so a change of
-/// plan keeps what was used.
+/// Layers and direct calls share the counters of equal name if they use one limiter, or one shared
+/// backend and prefix. The quota's amount, its burst, and a calendar's zone and anchor are not part
+/// of it, so a change of plan keeps what was used.
 ///
 /// ```
 /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
@@ -118,9 +118,9 @@ impl Limit {
 
     /// The wait that a denial under a quota [in flight](Quota::in_flight) gives, in place of 1 second.
     ///
-    /// Nobody knows when a slot will come free, so choose about the time that a request takes. It is
-    /// rounded up to whole milliseconds, and kept from 1 ms to a day. Other quotas know their waits,
-    /// and ignore it.
+    /// Nobody knows when a running request will end, so choose about the time that a request takes.
+    /// It is rounded up to whole milliseconds, and kept from 1 ms to a day. Other quotas know their
+    /// waits, and ignore it.
     ///
     /// ```
     /// use std::time::Duration;

@@ -12,7 +12,8 @@ pub(crate) enum Policy {
     Reject,
 }
 
-/// What a limit does while Redis cannot answer. The default is [`local`](Self::local).
+/// What a limit does while a shared backend, such as Redis, cannot answer. The default is
+/// [`local`](Self::local).
 ///
 /// Set it on the [limiter](crate::LimiterBuilder::on_failure), and override it on a
 /// [limit](crate::Limit::on_failure).
@@ -42,8 +43,8 @@ impl OnFailure {
 
     /// Admits without counting.
     ///
-    /// A request that only finds the queue to a healthy Redis full is limited locally instead, so
-    /// that a flood cannot open the door for itself.
+    /// If the backend is well but overloaded, a request that it has no time for is limited locally
+    /// instead. Otherwise a client could lift its own limit by sending a flood.
     pub const fn allow() -> Self {
         Self { policy: Policy::Allow, replicas: None }
     }
@@ -54,7 +55,27 @@ impl OnFailure {
     }
 
     /// How many processes share the quota. Each allows its share, rounded up, when it limits
-    /// locally. Left out or 0, a limit takes the limiter's number, and a limiter takes 1.
+    /// locally. If this is left out or is 0, a limit's policy uses the limiter's number, and the
+    /// limiter's uses 1.
+    ///
+    /// ```
+    /// use tower_quota::test_util::FaultyBackend;
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let backend = FaultyBackend::new(MemoryBackend::new());
+    /// let policy = OnFailure::local().replicas(3);
+    /// let limiter = Limiter::builder(backend.clone()).on_failure(policy).build();
+    /// let searches = Limit::new("searches", Quota::per_hour(100))?;
+    ///
+    /// backend.fail();
+    /// let decision = limiter.check(&searches, "ada").await;
+    /// assert!(decision.is_fallback());
+    /// assert_eq!(decision.outcomes()[0].quota().limit(), 34);
+    /// # Ok(())
+    /// # }
+    /// ```
     #[must_use]
     pub const fn replicas(mut self, replicas: u32) -> Self {
         self.replicas = NonZeroU32::new(replicas);

@@ -64,8 +64,8 @@ impl LimiterBuilder {
         self
     }
 
-    /// For how long at most this process repeats a remote backend's denial without asking again:
-    /// 1 second by default. Zero turns the cache off.
+    /// For how long at most this process repeats a shared backend's denial without asking again: 1
+    /// second by default. Zero turns the cache off.
     ///
     /// A flood then costs the backend about as much as the requests that are admitted. In exchange, a
     /// refund or a reset on another replica may go unseen for this long. Whatever this is, a key

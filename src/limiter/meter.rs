@@ -46,6 +46,9 @@ impl Meter {
     }
 
     /// Settles now, as dropping would, for a caller who wants to wait until that is done.
+    ///
+    /// Awaiting the [`Settlement`] also tells whether the backend applied it, which dropping
+    /// cannot.
     pub fn settle(mut self) -> Settlement {
         Settlement::of_all(self.receipts.drain(..).map(|receipt| receipt.settle(self.used)))
     }

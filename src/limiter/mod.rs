@@ -84,8 +84,9 @@ impl Limiter {
 
     /// Charges one unit to `key`, if it fits.
     ///
-    /// A check returns nothing that could hold a slot, so under a quota [in flight](crate::Quota::in_flight)
-    /// it is always denied, and logs why. Call [`hold`](Self::hold) instead.
+    /// A check returns nothing that could hold units, so under a quota
+    /// [in flight](crate::Quota::in_flight) it is always denied, and logs why. Call
+    /// [`hold`](Self::hold) instead.
     ///
     /// If it is cancelled, the charge is withdrawn unless it has been sent to the backend, and stands
     /// if it has.
@@ -144,8 +145,8 @@ impl Limiter {
         self.conclude(&checks, &statuses, 0)
     }
 
-    /// Decides any number of charges, each on its own, and answers in their order. On Redis they
-    /// share round trips.
+    /// Decides any number of charges, each on its own, and answers in their order. On a shared
+    /// backend they share round trips.
     ///
     /// If it is cancelled, the charges that have been sent to the backend stand, and the rest are not made.
     ///
@@ -372,7 +373,8 @@ impl Limiter {
         }
     }
 
-    /// Whether decisions are on the backend, for a readiness check. It does not wait.
+    /// How the backend is doing: whether it is out of use or overloaded, and what was lost. It does
+    /// not wait.
     ///
     /// ```
     /// use tower_quota::test_util::FaultyBackend;

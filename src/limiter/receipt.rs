@@ -12,8 +12,8 @@ use crate::error::Error;
 
 /// An admitted charge, which can be settled once, lower or higher. Dropped, it keeps its charge.
 ///
-/// Get one from an [`Admission`](crate::Admission). It settles against the store that issued it:
-/// one from the local fallback never touches Redis.
+/// Get one from an [`Admission`](crate::Admission). It is settled where it was issued, so one from
+/// the local fallback never touches the shared backend.
 ///
 /// ```
 /// use tower_quota::{Charge, Limit, Limiter, ManualClock, MemoryBackend, Quota};

@@ -35,6 +35,24 @@ impl Quota {
     /// # Errors
     ///
     /// Unless `months` is from 1 to 12.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// // This clock stands on 1 January 2030.
+    /// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+    /// let reports = Limit::new("reports", Quota::per_months(10, 3)?)?;
+    ///
+    /// let first_quarter = Duration::from_secs((31 + 28 + 31) * 86_400);
+    /// assert_eq!(limiter.usage(&reports, "ada").await?.reset_after(), first_quarter);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn per_months(limit: u64, months: u32) -> Result<Self, Error> {
         match u64::from(months) {
             months @ 1..=12 => {

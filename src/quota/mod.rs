@@ -25,7 +25,8 @@ pub(crate) const MAX_PERIOD: Micros = 366 * DAY;
 /// The longest that a bucket may take to refill, which keeps every instant exact in Lua.
 const MAX_REFILL_TIME: Micros = 36_525 * DAY;
 
-/// An allowance, such as 100 a minute.
+/// How many units may be used in what time, such as 100 a minute. A request costs one unit unless
+/// it is given another cost.
 ///
 /// Limits and bursts saturate at 999,999,999,999,999. At limit 0, every cost but 0 is refused.
 ///

@@ -48,9 +48,10 @@ impl Limiter {
     ///
     /// # Errors
     ///
-    /// As soon as it is known that the wait would be longer, counting the callers ahead, as does the
-    /// denial's own wait. Also at once if the key is locked out, the cost can never fit, the backend
-    /// is unavailable, or [too many](crate::LimiterBuilder::max_waiting) are waiting.
+    /// As soon as it is known that the wait would be longer than `max_wait`, counting the callers
+    /// ahead. The denial's [`retry_after`](Denial::retry_after) counts them too. It also fails at
+    /// once if the key is locked out, the cost can never fit, the backend is unavailable, or
+    /// [too many](crate::LimiterBuilder::max_waiting) are waiting.
     ///
     /// # Cancelling
     ///
@@ -74,8 +75,9 @@ impl Limiter {
     /// Of several pauses the latest end wins. No refund lifts one, though a [`reset`](Self::reset)
     /// does. A caller that may wait that long waits it out.
     ///
-    /// A pause is stored as a lockout is. So under a limit that has a [lockout](Limit::lockout), it is
-    /// not waited out, and receipts from before it refund nothing.
+    /// A pause is stored in the same way as a [lockout](Limit::lockout). So if the limit has one,
+    /// the pause is taken for it: callers are refused without waiting, and receipts from before it
+    /// refund nothing.
     ///
     /// ```
     /// use std::time::Duration;
