@@ -22,8 +22,9 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Holds a client's calls to a limit, and obeys an upstream that asks it to slow down.
 ///
-/// Each call waits its turn, as in [`Limiter::acquire`], and costs one unit. On Redis all replicas
-/// share the budget. The layer adds no headers and never retries, so put a retry layer outside it.
+/// Each call waits its turn, as in [`Limiter::acquire`], and costs one unit. On a shared backend all
+/// replicas draw on one budget. The layer adds no headers and never retries, so put a retry layer
+/// outside it.
 ///
 /// A response [pauses](Limiter::pause) the key if it is a 429 or a 503 with `Retry-After`, has gRPC
 /// pushback, or has quota headers with nothing left. An upstream can never raise the quota.
