@@ -1,17 +1,27 @@
 //! Settles the rules that count by status.
 
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
 
 use super::Count;
+use super::mistakes::MeterWatch;
+use super::rules::CheckedRule;
 use crate::limiter::{Admission, Settlement};
 use crate::response::ResponseStatus;
 
 pub(super) struct Counted {
     /// Among the decision's outcomes.
-    pub(super) index: usize,
-    pub(super) count: Count,
+    index: usize,
+    count: Count,
+    meter_watch: Option<Arc<MeterWatch>>,
+}
+
+impl Counted {
+    pub(super) fn new(index: usize, rule: &CheckedRule) -> Self {
+        Self { index, count: rule.options.count.clone(), meter_watch: rule.mistakes.meter_watch() }
+    }
 }
 
 /// Dropped before a status is known, it leaves every request charged.
@@ -27,11 +37,15 @@ impl Counting {
     }
 
     pub(super) fn settle(&mut self, status: ResponseStatus) {
-        for Counted { index, count } in self.counted.drain(..) {
-            if let Some(receipt) = self.admission.take_receipt_at(index) {
-                let cost = receipt.cost();
-                let counts = count.includes(status);
-                self.settlements.push(if counts { receipt.settle(cost) } else { receipt.cancel() });
+        for Counted { index, count, meter_watch } in self.counted.drain(..) {
+            match self.admission.take_receipt_at(index) {
+                None => meter_watch.iter().for_each(|watch| watch.saw_taken()),
+                Some(receipt) if count.includes(status) => {
+                    meter_watch.iter().for_each(|watch| watch.saw_left_behind());
+                    let cost = receipt.cost();
+                    self.settlements.push(receipt.settle(cost));
+                }
+                Some(receipt) => self.settlements.push(receipt.cancel()),
             }
         }
     }

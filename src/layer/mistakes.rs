@@ -1,13 +1,14 @@
 //! Warns, once, of a rule that works but does not limit as its author meant.
 
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 
 use http::header::{AUTHORIZATION, COOKIE};
 use http::request::Parts;
 
 use super::OnMissingKey;
 use super::rule::Options;
+use crate::identity::Name;
 use crate::key::NoPeer;
 use crate::limit::Limit;
 
@@ -15,6 +16,8 @@ use crate::limit::Limit;
 const MISSES_TO_WARN: u32 = 100;
 /// A request with credentials should have had a key, so its miss counts as this many.
 const CREDENTIALED_MISS: u32 = 20;
+/// A meter that is left behind by the first this many responses is taken to be never used.
+const UNMETERED_TO_WARN: u32 = 20;
 
 #[derive(Debug)]
 pub(super) struct Mistakes {
@@ -22,6 +25,8 @@ pub(super) struct Mistakes {
     has_seen_key: AtomicBool,
     misses: AtomicU32,
     no_peer: Once,
+    /// If the rule is metered.
+    meter_watch: Option<Arc<MeterWatch>>,
 }
 
 impl Mistakes {
@@ -36,7 +41,13 @@ impl Mistakes {
                  Extractor::extract"
             );
         }
-        Self { has_seen_key: false.into(), misses: 0.into(), no_peer: Once::new() }
+        let meter_watch = options.is_metered.then(|| Arc::new(MeterWatch::new(limit)));
+        Self { has_seen_key: false.into(), misses: 0.into(), no_peer: Once::new(), meter_watch }
+    }
+
+    /// `None` once there is nothing left to find out.
+    pub(super) fn meter_watch(&self) -> Option<Arc<MeterWatch>> {
+        self.meter_watch.as_ref().filter(|watch| watch.chances.load(Relaxed) > 0).cloned()
     }
 
     #[inline]
@@ -78,5 +89,35 @@ impl Mistakes {
         let report =
             || tracing::error!(target: "tower_quota", rule = limit.name(), "{}", NoPeer::ADVICE);
         self.no_peer.call_once(report);
+    }
+}
+
+/// Notices a metered rule whose meter no handler takes, as when its name is misspelt.
+#[derive(Debug)]
+pub(super) struct MeterWatch {
+    rule: Name,
+    /// The responses that may still leave it behind before the warning. 0 ends the watch.
+    chances: AtomicU32,
+}
+
+impl MeterWatch {
+    fn new(limit: &Limit) -> Self {
+        Self { rule: limit.name.clone(), chances: UNMETERED_TO_WARN.into() }
+    }
+
+    pub(super) fn saw_taken(&self) {
+        self.chances.store(0, Relaxed);
+    }
+
+    pub(super) fn saw_left_behind(&self) {
+        if self.chances.fetch_update(Relaxed, Relaxed, |chances| chances.checked_sub(1)) == Ok(1) {
+            tracing::warn!(
+                target: "tower_quota",
+                rule = self.rule.as_str(),
+                "no handler so far has taken this metered rule's meter, so it counts only the \
+                 estimates; before the handler responds, call Admission::take_meter with the \
+                 rule's exact name"
+            );
+        }
     }
 }

@@ -43,7 +43,7 @@ pub(super) struct CheckedRule {
     pub(super) limit: Limit,
     pub(super) options: Options,
     is_plain: bool,
-    mistakes: Mistakes,
+    pub(super) mistakes: Mistakes,
 }
 
 impl Rules {

@@ -184,13 +184,12 @@ impl Answered<'_> {
         let outer = request.extensions.get::<Admission>().cloned();
         let admission =
             Admission::new(&config.limiter, self.checks, self.statuses, self.waited, outer, None);
-        let options = || self.matches.iter().map(|found| &self.rules.rule_of(found).options);
-        if options().any(|options| options.has_receipt) {
+        let rules = || self.matches.iter().map(|found| self.rules.rule_of(found));
+        if rules().any(|rule| rule.options.has_receipt) {
             request.extensions.insert(admission.clone());
         }
-        let by_status = options().enumerate().filter(|(_, options)| options.count.needs_status());
-        let counted: Vec<_> =
-            by_status.map(|(index, rule)| Counted { index, count: rule.count.clone() }).collect();
+        let by_status = rules().enumerate().filter(|(_, rule)| rule.options.count.needs_status());
+        let counted: Vec<_> = by_status.map(|(index, rule)| Counted::new(index, rule)).collect();
         (!counted.is_empty()).then(|| Box::new(Counting::new(admission, counted)))
     }
 }

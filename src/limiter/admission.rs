@@ -84,7 +84,8 @@ impl Admission {
     /// Takes one [`Meter`] for several limits that count the same units, such as tokens in a minute
     /// and in a month. It settles each of them to its sum.
     ///
-    /// A name for which [`take_meter`](Self::take_meter) would give `None` is left out.
+    /// A name for which [`take_meter`](Self::take_meter) would give `None` is left out. A layer
+    /// logs a warning if no handler ever takes the meter of one of its metered rules.
     ///
     /// ```
     /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};

@@ -1,8 +1,11 @@
 //! Each mistake is logged once, with its rule and its fix. Its sound twin is not logged at all.
 
+use axum::{Extension, Router};
+use http::StatusCode;
+use tower::ServiceExt;
 use tower_quota::test_util::RequestExt;
+use tower_quota::{Admission, Rule, key};
 use tower_quota::{Allowance, Charge, Key, Limiter, MemoryBackend, OnMissingKey, RateLimitLayer};
-use tower_quota::{Rule, key};
 
 use super::{Tester, builder, get, global, layer, request};
 use crate::support::{Logs, limit, quota};
@@ -132,6 +135,33 @@ async fn a_check_of_a_charge_that_needs_a_receipt() {
     assert!(limiter.check_all(afterwards()).await.is_admitted());
     assert!(limiter.check_all_sync(afterwards()).unwrap().is_admitted());
     assert_eq!(logs.lines_with("call `reserve`"), 1);
+}
+
+/// Sends a request to a handler that takes the meter of this name, and answers with this status.
+async fn meter(layer: &RateLimitLayer, name: &'static str, status: StatusCode) {
+    let handler = async move |admission: Extension<Admission>| {
+        admission.take_joint_meter([name]).add(1);
+        status
+    };
+    let app = Router::new().fallback(handler).layer(layer.clone());
+    assert_eq!(app.oneshot(get("/")).await.unwrap().status(), status);
+}
+
+#[tokio::test]
+async fn a_metered_rule_whose_meter_is_never_taken() {
+    let logs = Logs::capture();
+    let [sound, misspelt] =
+        [0, 1].map(|_| layer(global("tokens", "9/s").cost_from(|_| 0).metered()));
+    meter(&sound, "tokens", StatusCode::OK).await;
+    for _ in 0..50 {
+        meter(&sound, "another route's", StatusCode::OK).await;
+        meter(&misspelt, "tokns", StatusCode::UNAUTHORIZED).await;
+    }
+    for round in 1..=50 {
+        meter(&misspelt, "tokns", StatusCode::OK).await;
+        assert_eq!(logs.lines_with("WARN"), usize::from(round >= 20));
+    }
+    assert_eq!(["take_meter", r#"rule="tokens""#].map(|it| logs.lines_with(it)), [1; 2]);
 }
 
 #[test]
