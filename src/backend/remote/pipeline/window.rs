@@ -121,8 +121,16 @@ impl Window {
         if self.is_serial { self.learn_serial(sample) } else { self.learn_pipelined(sample, now) }
     }
 
-    /// Here a reply's time is that of its own batch. One that is too slow makes the next smaller at
-    /// once, and a full one that is prompt doubles it, so a pause costs only a few batches.
+    /// A serial batch has had no reply within the deadline. The next goes out before one can show
+    /// why, so it is made smaller now.
+    pub(super) fn give_up_on(&mut self, checks: usize) {
+        if self.is_serial && checks > MIN_SIZE {
+            self.size = self.size.min(checks / 4).max(MIN_SIZE);
+        }
+    }
+
+    /// Here a reply's time is that of its own batch, and bounds the next to what would be in time. A
+    /// full one that is prompt doubles it, so a pause costs only a few batches.
     fn learn_serial(&mut self, Sample { round_trip, checks, demand, .. }: Sample) {
         // It takes two slow replies to show that the next will be slow too.
         self.latest_round_trip = round_trip.min(self.previous_round_trip);
@@ -132,13 +140,15 @@ impl Window {
         }
         let (lateness, spare) =
             (round_trip.saturating_sub(self.bare_round_trip), self.spare_time());
-        if lateness > spare / 3 && checks > MIN_SIZE {
-            let done_in_time = checks as f64 * (spare / 4).div_duration_f64(lateness);
-            self.size = self.size.min(done_in_time as usize).max(MIN_SIZE);
-        } else if demand <= MIN_SIZE {
+        if demand <= MIN_SIZE {
             self.size = self.size.max(initial_size(self.bare_round_trip));
         } else if lateness < spare / 6 && checks >= self.size {
             self.size = (2 * self.size).min(MAX_SERIAL_BATCH);
+        } else if checks > MIN_SIZE {
+            // A batch that was too slow is cut further, so that the next is not at the edge again.
+            let time = if lateness > spare / 3 { spare / 4 } else { spare / 3 };
+            let done_in_time = checks as f64 * time.div_duration_f64(lateness);
+            self.size = self.size.min(done_in_time as usize).max(MIN_SIZE);
         }
     }
 
@@ -203,5 +213,15 @@ mod tests {
         assert_eq!([after(1, 100), after(2, 256), after(400, 512)], [256, 512, 64]);
         window.restart(millis(1));
         assert_eq!(window.batch_size(), 64);
+    }
+
+    #[test]
+    fn a_serial_batch_is_cut_before_one_is_too_slow_and_as_soon_as_one_is_given_up() {
+        let (millis, now) = (Duration::from_millis, Instant::now());
+        let mut window = Window::new(millis(300), Duration::ZERO, true);
+        window.learn(Sample { round_trip: millis(50), checks: 40, ahead: 0, demand: 240 }, now);
+        assert_eq!(window.batch_size(), 80);
+        window.give_up_on(80);
+        assert_eq!(window.batch_size(), 20);
     }
 }

@@ -98,6 +98,7 @@ impl<D: Driver> Worker<D> {
 
     pub(super) fn fail(&mut self, error: Error) {
         (self.last_reply, self.silent_since) = (None, None);
+        self.window.give_up_on(self.calls.in_flight().checks);
         self.calls.abandon();
         if self.breaker.record_failure() {
             self.begin_outage(error);
