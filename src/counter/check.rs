@@ -107,6 +107,7 @@ impl<'a> Check<'a> {
     }
 
     /// The checks that admit these charges together.
+    #[inline(always)]
     pub(crate) fn of_charges(charges: &'a [Charge]) -> Checks<'a> {
         let mut checks = Checks::new();
         for Charge { limit, key, cost, afterwards, is_metered } in charges {
@@ -168,6 +169,12 @@ impl<'a> Check<'a> {
 
 /// Charges to one counter must fit together, and not only one by one.
 fn pool_repeated_counters(checks: &mut [Check<'_>]) {
+    let repeats_a_limit = |(index, check): (usize, &Check<'_>)| {
+        checks[..index].iter().any(|earlier| earlier.limit.fingerprint == check.limit.fingerprint)
+    };
+    if !checks.iter().enumerate().any(repeats_a_limit) {
+        return;
+    }
     let pool = |check: &Check<'_>| (check.counter(), check.limit.shadow);
     let needs: SmallVec<[_; 4]> = checks.iter().map(|one| (pool(one), one.op.need())).collect();
     for (check, (own_pool, _)) in checks.iter_mut().zip(&needs) {

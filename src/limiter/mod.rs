@@ -402,7 +402,10 @@ impl Limiter {
     }
 }
 
-#[inline]
+/// `Iterator::collect` would copy the whole list twice more.
+#[inline(always)]
 fn collect(charges: impl IntoIterator<Item = Charge>) -> SmallVec<[Charge; 4]> {
-    charges.into_iter().collect()
+    let mut collected = SmallVec::new();
+    charges.into_iter().for_each(|charge| collected.push(charge));
+    collected
 }

@@ -64,6 +64,7 @@ impl Limiter {
     }
 
     /// [Observes](Self::observe) a decision, and returns it.
+    #[inline]
     pub(crate) fn conclude(
         &self,
         checks: &[Check<'_>],

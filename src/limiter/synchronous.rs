@@ -86,7 +86,8 @@ impl Limiter {
     ) -> Result<Decision, Error> {
         let charges = collect(charges);
         self.0.mistakes.warn_if_never_charged(&charges);
-        let (mut checks, mut statuses) = (Check::of_charges(&charges), Statuses::new());
+        let mut checks = Check::of_charges(&charges);
+        let mut statuses = Statuses::new();
         self.0.mistakes.refuse_unheld(&mut checks);
         // A call of no charges, or of too many, needs no backend.
         if (1..=MAX_LIMITS).contains(&checks.len()) {
