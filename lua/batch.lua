@@ -70,12 +70,18 @@ while position <= #program do
   local quota = quotas[quota_number]
   local algorithm = quota.algorithm
   local read, summarize = algorithm and algorithm.read, algorithm and algorithm.summarize
+  local may_be_usual = kind == DECIDE and need > 0 and need == amount and algorithm and algorithm == token_bucket
 
   for number = first_key, last_key do
     local key, value = keys[number], values[number]
-    local fits, expires, answer = true, nil, nil
+    local fits, charged, expires, answer = true, nil, nil, nil
+    if may_be_usual then
+      charged, expires = take_as_usual(value, now, quota.period, quota.limit, quota.capacity, amount, new_generation)
+    end
 
-    if not algorithm then
+    if charged then
+      value = charged
+    elseif not algorithm then
       local verdict, changed
       if kind == APPLY then verdict, amount = table.remove(verdicts, 1), is_admitted and amount or 0 end
       local only_judges = kind == JUDGE or kind == JUDGE_IN_SHADOW

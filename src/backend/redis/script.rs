@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 pub(super) const SOURCE: &str = concat!(
     include_str!("../../../lua/header.lua"),
-    include_str!("../../../lua/lone_take.lua"),
+    include_str!("../../../lua/usual_take.lua"),
     include_str!("../../../lua/prelude.lua"),
     include_str!("../../../lua/token_bucket.lua"),
     include_str!("../../../lua/fixed_window.lua"),

@@ -170,7 +170,7 @@ impl<'a> Program<'a> {
         self.instructions.iter().any(|instruction| is_wanted(instruction.action.kind))
     }
 
-    /// Whether `lua/lone_take.lua` may try it.
+    /// Whether `lua/usual_take.lua` may try it.
     fn is_lone_take(&self) -> bool {
         let [Instruction { action, last_key: 1, .. }] = &self.instructions[..] else {
             return false;
