@@ -4,7 +4,8 @@ use crate::http::Server;
 use crate::sibling;
 use crate::table::{self, Unit, medians};
 
-const ROUNDS: usize = 7;
+/// The three differ by less than one round differs from the next.
+const ROUNDS: usize = 31;
 
 pub fn run() {
     let servers =
