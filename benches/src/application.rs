@@ -2,21 +2,37 @@
 
 use crate::http::Server;
 use crate::sibling;
-use crate::table::{self, Unit, medians};
+use crate::table::{self, Unit};
 
-/// The three differ by less than one round differs from the next.
 const ROUNDS: usize = 31;
 
-pub fn run() {
-    let servers =
-        ["ours", "theirs", "bare"].map(|layer| Server::start(sibling("memory_server").arg(layer)));
-    let rate = |index: usize| {
-        let run = servers[index].wrk("/", 1);
-        assert_eq!(run.refused, 0.0);
-        run.per_second
+fn rate(server: &Server) -> f64 {
+    let run = server.wrk("/", 1);
+    assert_eq!(run.refused, 0.0);
+    run.per_second
+}
+
+/// Both rates of the round whose ratio is the median. The servers differ by less than the machine's
+/// speed drifts in a minute, so only neighbouring runs can be compared.
+fn median_round(ours: &Server, peer: &Server) -> (f64, f64) {
+    let round = |number: usize| {
+        if number.is_multiple_of(2) {
+            return (rate(ours), rate(peer));
+        }
+        let peers = rate(peer);
+        (rate(ours), peers)
     };
-    let [ours, theirs, bare] = medians(ROUNDS, [&mut || rate(0), &mut || rate(1), &mut || rate(2)]);
+    let mut rounds: Vec<_> = (0..=ROUNDS).map(round).skip(1).collect();
+    rounds.sort_by(|one, other| (one.0 / one.1).total_cmp(&(other.0 / other.1)));
+    rounds[ROUNDS / 2]
+}
+
+pub fn run() {
+    let [ours, theirs, bare] =
+        ["ours", "theirs", "bare"].map(|layer| Server::start(sibling("memory_server").arg(layer)));
     table::comparison();
-    table::row("axum under wrk", Unit::PerSecond, ours, ("tower_governor", theirs), 1.0);
-    table::row("axum under wrk", Unit::PerSecond, ours, ("no layer", bare), 0.0);
+    for (name, peer, target) in [("tower_governor", theirs, 1.0), ("no layer", bare, 0.0)] {
+        let (ours, peers) = median_round(&ours, &peer);
+        table::row("axum under wrk", Unit::PerSecond, ours, (name, peers), target);
+    }
 }
