@@ -5,6 +5,7 @@ mod support;
 
 mod api;
 mod calendar;
+mod chart;
 mod conformance;
 mod denial_cache;
 mod drawn;
