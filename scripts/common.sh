@@ -53,6 +53,11 @@ need_postgres() {
   fi
 }
 
+# features_of MANIFEST. Prints one on each line.
+features_of() {
+  sed -n '/^\[features\]/,/^$/s/ = .*//p' "$1"
+}
+
 is_listening() {
   (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null
 }
