@@ -180,6 +180,8 @@ impl RateLimitLayer {
     /// What the layer would decide for a request with this head, without charging it: the key id,
     /// quota, use and lockout of each rule that applies.
     ///
+    /// Cancelling it has no effect.
+    ///
     /// # Errors
     ///
     /// If the head lacks a peer address or a key that a rule requires.
@@ -210,6 +212,8 @@ impl RateLimitLayer {
     /// [Resets](Limiter::reset) every counter that a request with this head would be charged to,
     /// those that it shares with other clients included. [`reset_rule`](Self::reset_rule) spares them.
     ///
+    /// It resets them one by one, so if it is cancelled, some may be reset and others not.
+    ///
     /// # Errors
     ///
     /// As [`explain`](Self::explain), or if the backend fails.
@@ -224,6 +228,8 @@ impl RateLimitLayer {
 
     /// [Resets](Limiter::reset) the counter of one rule that a request with this head would be
     /// charged to.
+    ///
+    /// If it is cancelled, the backend's counter may or may not be reset.
     ///
     /// # Errors
     ///

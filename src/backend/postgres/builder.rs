@@ -89,6 +89,8 @@ impl PostgresBuilder {
 
     /// Connects, creates the table if it is missing, and proves with a write that the server can count.
     ///
+    /// Dropping the future abandons the attempt, though the table may have been created.
+    ///
     /// # Errors
     ///
     /// If a setting is invalid, the server cannot be reached or is read-only, the password is wrong, a

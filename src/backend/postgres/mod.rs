@@ -37,6 +37,8 @@ pub struct PostgresBackend(StoreBackend);
 impl PostgresBackend {
     /// Connects, with the default settings.
     ///
+    /// Dropping the future abandons the attempt, though the table may have been created.
+    ///
     /// # Errors
     ///
     /// As [`PostgresBuilder::connect`].

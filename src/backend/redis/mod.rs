@@ -67,6 +67,8 @@ pub struct RedisBackend(Arc<RedisTransport>);
 impl RedisBackend {
     /// Connects to one server, with the default settings.
     ///
+    /// Dropping the future abandons the attempt.
+    ///
     /// # Errors
     ///
     /// As [`RedisBuilder::connect`].

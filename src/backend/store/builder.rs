@@ -72,6 +72,8 @@ impl StoreBuilder {
 
     /// Proves that the store can count, by writing a value and reading it back.
     ///
+    /// Dropping the future abandons the attempt, though an update that has begun goes on.
+    ///
     /// # Errors
     ///
     /// If a setting is invalid, or the store fails, is too slow or does not keep the value.

@@ -27,6 +27,8 @@ const OVERLAP: Duration = Duration::from_millis(20);
 ///
 /// It cannot crash the store, so it does not show that writes are durable, or atomic through a crash.
 ///
+/// Cancelling it stops only the waiting, and the check runs to its end.
+///
 /// # Errors
 ///
 /// At the first promise that is broken, with a message that says which.

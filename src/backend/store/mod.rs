@@ -99,6 +99,8 @@ pub struct StoreBackend(Arc<StoreTransport>);
 impl StoreBackend {
     /// Starts on the store, with the default settings.
     ///
+    /// Dropping the future abandons the attempt, though an update that has begun goes on.
+    ///
     /// # Errors
     ///
     /// As [`StoreBuilder::connect`].
