@@ -3,11 +3,11 @@
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
-use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, FutureExt};
 
 use super::faulty_leases::Entries;
-use super::remote::LeaseTerms;
 use super::remote::{
     Answers, Failure, Pending, Records, RemoteCounters, Settling, Transport, answer,
 };
@@ -106,8 +106,13 @@ impl Transport for Switched {
         1
     }
 
-    fn lease_terms(&self) -> Option<LeaseTerms> {
+    fn lease(&self) -> Option<Duration> {
         None
+    }
+
+    /// Every answer is ready at once, so no task of this backend ever waits.
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        task.now_or_never();
     }
 
     fn clock(&self) -> &Clock {

@@ -8,6 +8,17 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 pub use manual::ManualClock;
 pub(crate) use system::steady_lead;
 
+/// A reading of the monotonic clock, for deadlines. The simulation moves Tokio's at will. Outside it, an
+/// application's test may have paused that one on the caller's thread, and not on the backends' thread.
+#[cfg(not(test))]
+pub(crate) type Instant = std::time::Instant;
+#[cfg(test)]
+pub(crate) type Instant = tokio::time::Instant;
+
+pub(crate) fn for_timer(instant: impl Into<tokio::time::Instant>) -> tokio::time::Instant {
+    instant.into()
+}
+
 /// Whole microseconds: a length of time, or an instant counted from the Unix epoch.
 pub(crate) type Micros = u64;
 

@@ -1,6 +1,6 @@
 //! The settings of a Redis backend.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
 use super::RedisBackend;
 use super::access::Access;
@@ -8,7 +8,7 @@ use super::credentials::{Hook, RedisCredentials};
 use super::deployment::{Deployment, Target};
 use super::driver::RedisDriver;
 use super::settings::Settings;
-use super::transport::RedisTransport;
+use crate::backend::remote::Pipeline;
 use crate::clock::Clock;
 use crate::error::Error;
 
@@ -174,7 +174,7 @@ impl RedisBuilder {
     /// or needs another [mode](Self::sharded).
     pub async fn connect(self) -> Result<RedisBackend, Error> {
         let backend = self.connect_lazy()?;
-        backend.0.pipeline.connect().await?;
+        backend.0.connect().await?;
         Ok(backend)
     }
 
@@ -188,7 +188,7 @@ impl RedisBuilder {
         settings.check()?;
         let (deployment, name) = Deployment::new(target, &access)?;
         let driver = RedisDriver::new(name, deployment, settings);
-        Ok(RedisBackend(Arc::new(RedisTransport::new(driver)?)))
+        Pipeline::new(driver).map(RedisBackend)
     }
 }
 

@@ -1,7 +1,7 @@
 //! One script call, and what is done when the server asks for it to be sent again or elsewhere.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use redis::{Cmd, Pipeline, RedisResult};
 
@@ -9,10 +9,11 @@ use super::access::CONNECT_TIMEOUT;
 use super::deployment::Deployment;
 use super::job::Job;
 use super::node::{Node, last_reply};
-use super::parts::{self, Schedule, Sharing};
 use super::settings::Settings;
 use super::{reply, script, wire};
+use crate::backend::remote::parts::{self, Schedule, Sharing};
 use crate::backend::remote::{Answers, Failure, Reply};
+use crate::clock::Instant;
 use crate::clock::Micros;
 use crate::counter::Checks;
 use crate::error::Error;

@@ -14,10 +14,10 @@ use super::call::{self, Caller, Script};
 use super::deployment::Deployment;
 use super::job::Job;
 use super::node::{self, Node};
-use super::parts::Sharing;
 use super::routing::{self, HashTags};
 use super::settings::Settings;
-use crate::backend::remote::{Answers, Disconnected, Driver, Reply, Request};
+use crate::backend::remote::parts::Sharing;
+use crate::backend::remote::{self, Answers, Disconnected, Driver, Reply, Request};
 use crate::counter::OwnedCheck;
 use crate::error::Error;
 use crate::identity::{Key, KeyId};
@@ -25,7 +25,7 @@ use crate::identity::{Key, KeyId};
 pub(super) struct RedisDriver {
     name: String,
     deployment: Arc<Deployment>,
-    pub(super) settings: Settings,
+    settings: Settings,
     /// In the sharded mode, whether the keys of one hash tag have been seen to stay together.
     honours_hash_tags: AtomicBool,
     /// In the sharded mode, this leads a probe to the shard that failed.
@@ -45,18 +45,6 @@ impl RedisDriver {
         let (honours_hash_tags, last_failed_tag, watcher) = Default::default();
         let deployment = Arc::new(deployment);
         Self { name, deployment, settings, honours_hash_tags, last_failed_tag, watcher }
-    }
-
-    /// `None` if one script may touch any keys.
-    pub(super) fn sharing(&self) -> Option<Sharing> {
-        #[cfg(feature = "redis-cluster")]
-        if self.deployment.cluster().is_some() {
-            // Not their slot: while that moves, a call fails if any two of its keys are apart.
-            return Some(Sharing::Key);
-        }
-        let honours_hash_tags = self.honours_hash_tags.load(Relaxed);
-        let sharing = if honours_hash_tags { Sharing::Key } else { Sharing::Counter };
-        self.settings.is_sharded.then_some(sharing)
     }
 
     fn caller(&self) -> Caller<'_> {
@@ -119,6 +107,21 @@ impl RedisDriver {
 }
 
 impl Driver for RedisDriver {
+    fn settings(&self) -> &remote::Settings {
+        &self.settings
+    }
+
+    fn sharing(&self) -> Option<Sharing> {
+        #[cfg(feature = "redis-cluster")]
+        if self.deployment.cluster().is_some() {
+            // Not their slot: while that moves, a call fails if any two of its keys are apart.
+            return Some(Sharing::Key);
+        }
+        let honours_hash_tags = self.honours_hash_tags.load(Relaxed);
+        let sharing = if honours_hash_tags { Sharing::Key } else { Sharing::Counter };
+        self.settings.is_sharded.then_some(sharing)
+    }
+
     fn partitions(&self) -> usize {
         #[cfg(feature = "redis-cluster")]
         if let Some(cluster) = self.deployment.cluster() {

@@ -1,8 +1,7 @@
 //! Counters in Redis.
 //!
-//! The [`transport`] hands a request to the remote pipeline, whole or in [`parts`]. The pipeline's
-//! batches come to the [`driver`], which makes them script [`call`]s ([`wire`], [`reply`]) on a
-//! [`node`] of the [`deployment`].
+//! The remote pipeline's batches come to the [`driver`], which makes them script [`call`]s ([`wire`],
+//! [`reply`]) on a [`node`] of the [`deployment`].
 
 mod access;
 mod builder;
@@ -14,7 +13,6 @@ mod deployment;
 mod driver;
 mod job;
 mod node;
-mod parts;
 #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
 mod race;
 mod reply;
@@ -25,7 +23,6 @@ mod sentinel;
 mod settings;
 #[cfg(feature = "redis-cluster")]
 mod slots;
-mod transport;
 mod url;
 mod wire;
 
@@ -34,11 +31,11 @@ use std::sync::Arc;
 pub use builder::RedisBuilder;
 pub use credentials::RedisCredentials;
 use deployment::Target;
+use driver::RedisDriver;
 #[cfg(fuzzing)]
 pub(crate) use reply::exercise_reply;
-use transport::RedisTransport;
 
-use super::remote::RemoteCounters;
+use super::remote::{Pipeline, RemoteCounters};
 use super::{Backend, Built, Counters, IntoCounters};
 use crate::error::Error;
 
@@ -62,7 +59,7 @@ use crate::error::Error;
 /// # }
 /// ```
 #[derive(Clone, Debug)]
-pub struct RedisBackend(Arc<RedisTransport>);
+pub struct RedisBackend(Arc<Pipeline<RedisDriver>>);
 
 impl RedisBackend {
     /// Connects to one server, with the default settings.

@@ -13,14 +13,17 @@ mod records;
 mod settings;
 mod stored_key;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 pub(crate) use answer::{Answer, Answers, Failure, Pending, Settling};
-pub(crate) use leases::{LeaseTerms, Taking};
+use futures_util::future::BoxFuture;
+pub(crate) use leases::Taking;
 pub(crate) use monitor::Monitor;
+#[cfg(any(feature = "redis", test))]
+pub(crate) use pipeline::parts;
 #[cfg(feature = "test-util")]
 pub(crate) use pipeline::runtime;
-pub(crate) use pipeline::{Disconnected, Driver, Job, Limits, Pipeline, Reply, Request};
+pub(crate) use pipeline::{Disconnected, Driver, Pipeline, Reply, Request};
 pub(crate) use records::Records;
 pub(crate) use settings::Settings;
 pub(crate) use stored_key::stored_key;
@@ -43,8 +46,12 @@ pub(crate) trait Transport: fmt::Debug + Send + Sync {
     /// How many decisions one caller may have under way, to use the distance and shed none.
     fn useful_concurrency(&self) -> usize;
 
-    /// `None` if the backend keeps units in flight until it is told otherwise, and answers at once.
-    fn lease_terms(&self) -> Option<LeaseTerms>;
+    /// How long a lease lasts. `None` if the backend keeps units in flight until it is told otherwise,
+    /// and answers at once.
+    fn lease(&self) -> Option<Duration>;
+
+    /// Starts a task that no runtime of the application can hold up.
+    fn spawn(&self, task: BoxFuture<'static, ()>);
 
     /// This process's best view of the backend's time.
     fn clock(&self) -> &Clock;

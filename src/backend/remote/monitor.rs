@@ -1,8 +1,9 @@
 //! Tells the log, the metrics and `health` about outages, overload and lost settlements.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use crate::clock::Instant;
 use crate::error::Error;
 
 /// A backend counts as overloaded for this long after it last shed a request.

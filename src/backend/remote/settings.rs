@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::Limits;
 use crate::clock::Clock;
 use crate::error::{Error, quoted};
 
@@ -15,7 +14,9 @@ const MAX_QUEUE_LENGTH: usize = 1 << 24;
 #[derive(Debug)]
 pub(crate) struct Settings {
     pub(crate) prefix: String,
+    /// The longest that a decision waits, queueing and connecting included.
     pub(crate) deadline: Duration,
+    /// How many decisions may wait for each partition.
     pub(crate) queue_length: usize,
     pub(crate) lease: Duration,
     pub(crate) supplied_clock: Option<Clock>,
@@ -34,10 +35,6 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub(crate) fn limits(&self) -> Limits {
-        Limits { deadline: self.deadline, queue_length: self.queue_length }
-    }
-
     /// This process's best view of the backend's time.
     pub(crate) fn clock(&self) -> Clock {
         self.supplied_clock.clone().unwrap_or_else(Clock::system)

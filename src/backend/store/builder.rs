@@ -1,12 +1,12 @@
 //! The settings of a backend on a store.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::{fmt, time::Duration};
 
 use super::driver::StoreDriver;
 use super::thread::{AnyStore, StoreThread};
-use super::{Store, StoreBackend, StoreTransport};
-use crate::backend::remote::Settings;
+use super::{Store, StoreBackend};
+use crate::backend::remote::{Pipeline, Settings};
 use crate::clock::Clock;
 use crate::error::Error;
 
@@ -79,7 +79,7 @@ impl StoreBuilder {
     /// If a setting is invalid, or the store fails, is too slow or does not keep the value.
     pub async fn connect(self) -> Result<StoreBackend, Error> {
         let backend = self.connect_lazy()?;
-        backend.0.pipeline.connect().await?;
+        backend.0.connect().await?;
         Ok(backend)
     }
 
@@ -93,7 +93,7 @@ impl StoreBuilder {
         settings.check()?;
         let store = store.into_inner().unwrap_or_else(PoisonError::into_inner);
         let thread = StoreThread::start(name, store, settings.deadline)?;
-        Ok(StoreBackend(Arc::new(StoreTransport::new(StoreDriver { thread, settings })?)))
+        Pipeline::new(StoreDriver { thread, settings }).map(StoreBackend)
     }
 }
 

@@ -21,6 +21,10 @@ impl Driver for StoreDriver {
     // Two transactions at once would wait for each other's keys, and could land out of order.
     const IS_SERIAL: bool = true;
 
+    fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
     fn partitions(&self) -> usize {
         1
     }

@@ -15,7 +15,6 @@ mod fuzz;
 mod in_flight;
 mod rate;
 mod thread;
-mod transport;
 mod value;
 
 use std::sync::Arc;
@@ -24,11 +23,11 @@ pub use batch::{StoreBatch, StoreWrite};
 pub use builder::StoreBuilder;
 #[cfg(feature = "test-util")]
 pub use conformance::check_store;
+use driver::StoreDriver;
 #[cfg(fuzzing)]
 pub(crate) use fuzz::exercise_store;
-use transport::StoreTransport;
 
-use super::remote::RemoteCounters;
+use super::remote::{Pipeline, RemoteCounters};
 use super::{Backend, Built, Counters, IntoCounters};
 use crate::error::Error;
 
@@ -94,7 +93,7 @@ pub trait Store: Send + 'static {
 /// Outages and overload are handled as on [every shared backend](crate::guide::operations). Clones
 /// share the store.
 #[derive(Clone, Debug)]
-pub struct StoreBackend(Arc<StoreTransport>);
+pub struct StoreBackend(Arc<Pipeline<StoreDriver>>);
 
 impl StoreBackend {
     /// Starts on the store, with the default settings.

@@ -1,8 +1,8 @@
 //! What this process holds on one counter, and how much of that the backend is known to count.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::clock::Micros;
+use crate::clock::{Instant, Micros};
 use crate::counter::{Grant, InFlight, Lease};
 use crate::identity::Key;
 use crate::limit::Limit;
@@ -32,7 +32,7 @@ pub(super) struct Account {
     /// Those that are asked for.
     asking: u128,
     /// Grants from before this are of an earlier account, or from before a reset.
-    first_epoch: u64,
+    pub(super) first_epoch: u64,
     epoch: u64,
     epoch_began: Instant,
     taken: u128,

@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::account::{Account, Epochs};
-use crate::clock::{self, Micros};
+use crate::clock::{self, Instant, Micros};
 use crate::counter::{Check, Grant, InFlight, Lease, Op, OwnedCheck};
 use crate::identity::Fingerprint;
 
@@ -27,7 +27,7 @@ pub(super) struct Ledger {
     /// Accounts with news. They go before the renewals.
     due: VecDeque<Fingerprint>,
     /// What is left of a round of renewals, and the accounts that are being tried again.
-    renewals: Vec<Fingerprint>,
+    renewals: VecDeque<Fingerprint>,
     retries: Vec<Fingerprint>,
     last_unanswered: Option<Instant>,
     /// Whether a keeper runs.
@@ -108,7 +108,7 @@ impl Ledger {
     pub(super) fn begin_renewals(&mut self) {
         // Starting over would never reach the end of a round that is slow.
         if self.renewals.is_empty() {
-            self.renewals = self.accounts.keys().copied().collect();
+            self.renewals = self.oldest_first(|_| true).into();
         }
     }
 
@@ -128,7 +128,7 @@ impl Ledger {
 
     pub(super) fn next_renewal(&mut self, length: Micros) -> Option<OwnedCheck> {
         loop {
-            let counter = self.renewals.pop()?;
+            let counter = self.renewals.pop_front()?;
             if let Some(message) = self.message(counter, length) {
                 return Some(message);
             }
@@ -137,8 +137,14 @@ impl Ledger {
 
     /// The counters on which the backend may not have heard of a release.
     pub(super) fn overcounted(&self) -> Vec<Fingerprint> {
-        let accounts = self.accounts.iter().filter(|(_, account)| account.may_be_overcounted());
-        accounts.map(|(&counter, _)| counter).collect()
+        self.oldest_first(Account::may_be_overcounted)
+    }
+
+    /// In the map's own order, an account could be first in one round of renewals and last in the next.
+    fn oldest_first(&self, is_wanted: impl Fn(&Account) -> bool) -> Vec<Fingerprint> {
+        let mut wanted: Vec<_> = self.accounts.iter().filter(|(_, it)| is_wanted(it)).collect();
+        wanted.sort_unstable_by_key(|(_, account)| account.first_epoch);
+        wanted.into_iter().map(|(&counter, _)| counter).collect()
     }
 
     /// The check that tells the backend how the account stands.

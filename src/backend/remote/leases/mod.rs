@@ -9,12 +9,10 @@ mod keeper;
 mod ledger;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use futures_util::future::{FutureExt, join_all};
 use ledger::Ledger;
 use smallvec::SmallVec;
-use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::{Answer, RemoteCounters, answer};
@@ -25,12 +23,6 @@ use crate::identity::Fingerprint;
 
 /// How many leases a flush sends at once.
 const FLUSH_BATCH: usize = 1_024;
-
-pub(crate) struct LeaseTerms {
-    pub(crate) length: Duration,
-    /// Where the keeper runs.
-    pub(crate) runtime: &'static Handle,
-}
 
 #[derive(Debug, Default)]
 pub(super) struct Leases {
@@ -138,7 +130,7 @@ impl RemoteCounters {
 
     /// Sees to it that the accounts are renewed, and that their news is sent.
     fn attend_to(&self, mut ledger: MutexGuard<'_, Ledger>) {
-        match self.0.lease_terms() {
+        match self.0.lease() {
             Some(_) if ledger.is_empty() => {}
             Some(_) if ledger.is_kept => {
                 if ledger.has_due() {
@@ -146,10 +138,10 @@ impl RemoteCounters {
                     self.leases().news.notify_one();
                 }
             }
-            Some(LeaseTerms { length, runtime }) => {
+            Some(length) => {
                 ledger.is_kept = true;
                 drop(ledger);
-                runtime.spawn(keeper::keep(self.clone(), length));
+                self.0.spawn(keeper::keep(self.clone(), length).boxed());
             }
             None => {
                 let due: Vec<_> = std::iter::from_fn(|| ledger.next_due(Micros::MAX)).collect();
@@ -173,7 +165,7 @@ impl RemoteCounters {
     }
 
     fn lease_length(&self) -> Micros {
-        self.0.lease_terms().map_or(Micros::MAX, |terms| clock::micros(terms.length))
+        self.0.lease().map_or(Micros::MAX, clock::micros)
     }
 
     fn leases(&self) -> &Leases {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt};
 
 use super::driver::Driver;
+use crate::clock::Instant;
 use crate::error::Error;
 
 /// One failure may be a lost packet. This many in a row are an outage.

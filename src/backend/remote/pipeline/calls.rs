@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -11,6 +11,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use super::driver::{Disconnected, Driver, Reply, Request};
 use super::job::{Caller, Job, JobKind};
 use crate::backend::remote::{Failure, Records};
+use crate::clock::Instant;
 
 /// A call outlasts its callers' deadline by this, because a backend that stalls may drop the commands
 /// of a connection that closes, settlements among them.

@@ -2,9 +2,11 @@
 
 use std::{fmt, time::Duration};
 
+use futures_util::future::BoxFuture;
 use smallvec::SmallVec;
 
-use crate::backend::remote::Answers;
+use super::parts::Sharing;
+use crate::backend::remote::{Answers, Settings};
 use crate::counter::OwnedCheck;
 use crate::error::Error;
 use crate::identity::Key;
@@ -29,6 +31,18 @@ pub(crate) struct Disconnected;
 pub(crate) trait Driver: fmt::Display + Send + Sync + 'static {
     /// Whether a partition takes one call at a time. All that waits then goes in the next call.
     const IS_SERIAL: bool = false;
+
+    fn settings(&self) -> &Settings;
+
+    /// What the counters of one request must have in common. `None` if any may go together.
+    fn sharing(&self) -> Option<Sharing> {
+        None
+    }
+
+    /// Starts one of the backend's tasks.
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        super::thread::spawn(task);
+    }
 
     /// How many partitions are known.
     fn partitions(&self) -> usize;

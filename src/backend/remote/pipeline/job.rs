@@ -1,15 +1,14 @@
 //! A request on its way through the pipeline, and who is told of its end.
 
-use std::time::Instant;
-
 use tokio::sync::oneshot;
 
 use super::driver::Request;
 use crate::backend::remote::flush::FlushGuard;
 use crate::backend::remote::{Answers, Failure, Pending, Records, answer};
+use crate::clock::Instant;
 use crate::counter::{Check, Checks, Op, OwnedCheck};
 
-pub(crate) struct Job {
+pub(super) struct Job {
     pub(super) request: Request,
     pub(super) caller: Caller,
 }
@@ -36,7 +35,7 @@ pub(super) enum JobKind {
 
 impl Job {
     /// Its deadline counts from `submitted`.
-    pub(crate) fn decision(
+    pub(super) fn decision(
         checks: &[Check<'_>],
         submitted: Instant,
         records: &Records,
@@ -68,7 +67,7 @@ impl Job {
         (Self { request, caller: Caller { submitted, kind, checks, sender, flush_guard } }, pending)
     }
 
-    pub(crate) fn checks(&self) -> Checks<'_> {
+    pub(super) fn checks(&self) -> Checks<'_> {
         self.request.iter().map(OwnedCheck::as_check).collect()
     }
 

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::job::{Job, JobKind};
 use super::settlements::Settlements;
 use crate::backend::remote::{Failure, Records, Settling};
+use crate::clock::Instant;
 use crate::error::Error;
 
 pub(super) struct Queue {

@@ -17,6 +17,13 @@ pub(crate) fn runtime() -> Result<&'static Handle, Error> {
     RUNTIME.get_or_init(|| start().map_err(failed)).as_ref().map_err(Error::clone)
 }
 
+/// If there is no thread the task is dropped, and whoever waits for it hears that it has stopped.
+pub(super) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
+    if let Ok(runtime) = runtime() {
+        runtime.spawn(task);
+    }
+}
+
 fn start() -> std::io::Result<Handle> {
     let (report, started) = mpsc::channel();
     std::thread::Builder::new().name("tower-quota".into()).spawn(move || {

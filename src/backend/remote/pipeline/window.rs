@@ -5,7 +5,9 @@
 //! by less than an eighth of that. If they stay late by more than a quarter, they show how fast the
 //! backend works, and the window is cut to what it can do in time.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::clock::Instant;
 
 /// Keeps a call under a millisecond of the backend's time, for the sake of its other clients. A batch
 /// closes with the request that reaches this.

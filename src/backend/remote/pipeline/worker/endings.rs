@@ -1,13 +1,15 @@
 //! What a worker does when a call, or an attempt to connect, has ended.
 
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Worker, silence};
 use crate::backend::remote::pipeline::breaker::Attempt;
 use crate::backend::remote::pipeline::calls::{Call, Ending};
+use crate::backend::remote::pipeline::job::Job;
 use crate::backend::remote::pipeline::window::Sample;
-use crate::backend::remote::{Answers, Disconnected, Driver, Failure, Job, Reply};
+use crate::backend::remote::{Answers, Disconnected, Driver, Failure, Reply};
+use crate::clock::Instant;
 use crate::error::Error;
 
 impl<D: Driver> Worker<D> {

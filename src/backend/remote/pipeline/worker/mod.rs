@@ -6,7 +6,7 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::time::Sleep;
 
@@ -17,6 +17,7 @@ use super::job::Job;
 use super::queue::Queue;
 use super::window::Window;
 use crate::backend::remote::{Failure, Records};
+use crate::clock::{self, Instant};
 use crate::error::Error;
 
 /// Past this many calls in flight, a batch that is not full waits for more to join it.
@@ -46,12 +47,13 @@ enum Gathering {
 impl<D: Driver> Worker<D> {
     /// Without the round trip of a probe, it begins with one.
     pub(super) fn new(
-        (driver, partition): (Arc<D>, usize),
+        driver: Arc<D>,
+        partition: usize,
         queue: Arc<Queue>,
         records: Arc<Records>,
-        deadline: Duration,
         round_trip: Option<Duration>,
     ) -> Self {
+        let deadline = driver.settings().deadline;
         Self {
             driver,
             partition,
@@ -106,7 +108,7 @@ impl<D: Driver> Worker<D> {
         if self.queue.poll_length(length, cx).is_ready() || self.is_done() {
             return Poll::Ready(());
         }
-        let Some(time) = time.map(Into::into) else { return Poll::Pending };
+        let Some(time) = time.map(clock::for_timer) else { return Poll::Pending };
         // Waking early now and then is cheaper than moving the timer for each call.
         if timer.is_elapsed() || time < timer.deadline() {
             timer.as_mut().reset(time);

@@ -1,47 +1,48 @@
-//! A request whose counters cannot share a script call.
+//! A request whose counters cannot share a call to the backend.
 //!
 //! Its parts are charged in rule order, and given back if one is denied. That never admits too many,
 //! but a concurrent request may be refused until the refunds land.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
 use crate::backend::remote::answer::{is_refused, refund};
 use crate::backend::remote::{Answers, Failure};
+use crate::clock::Instant;
 use crate::counter::{Check, Checks, Op};
 use crate::identity::Fingerprint;
 
-/// What the counters of one script call must have in common.
+/// What the counters of one call must have in common.
 #[derive(Clone, Copy)]
-pub(super) enum Sharing {
+pub(crate) enum Sharing {
     /// Their key, and so their hash tag.
     Key,
     Counter,
 }
 
 impl Sharing {
-    pub(super) fn of(self, check: &Check<'_>) -> Fingerprint {
+    pub(crate) fn of(self, check: &Check<'_>) -> Fingerprint {
         match self {
             Self::Key => check.key.fingerprint(),
             Self::Counter => check.counter(),
         }
     }
 
-    pub(super) fn holds_for(self, checks: &[Check<'_>]) -> bool {
+    pub(crate) fn holds_for(self, checks: &[Check<'_>]) -> bool {
         checks.windows(2).all(|pair| self.of(&pair[0]) == self.of(&pair[1]))
     }
 }
 
 /// The time that there is for asking one part after another.
 #[derive(Clone, Copy)]
-pub(super) struct Schedule {
-    pub(super) round_trip: Duration,
-    pub(super) finish_by: Instant,
+pub(crate) struct Schedule {
+    pub(crate) round_trip: Duration,
+    pub(crate) finish_by: Instant,
 }
 
 impl Schedule {
-    /// One part at a time is best, because a denial then touches no later key. Far from Redis that
+    /// One part at a time is best, because a denial then touches no later key. Far from the backend that
     /// would take too long, so as many go together as must.
     fn next_wave(self, parts_left: usize) -> usize {
         let time_left = self.finish_by.saturating_duration_since(Instant::now());
@@ -52,7 +53,7 @@ impl Schedule {
 
 /// `ask` carries out one part, or one refund. After a denial the later parts are still judged, though
 /// not charged, so that the wait is the longest of all.
-pub(super) async fn decide<'a, F: Future<Output = Answers>>(
+pub(crate) async fn decide<'a, F: Future<Output = Answers>>(
     checks: &[Check<'a>],
     sharing: Sharing,
     schedule: Schedule,

@@ -1,0 +1,93 @@
+//! Hands a request to its partition whole if one call can decide it, and otherwise in parts.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use futures_util::future::{BoxFuture, FutureExt};
+
+use super::parts::{self, Schedule, Sharing};
+use super::{Driver, Job, Pipeline};
+use crate::backend::remote::{Answers, Failure, Pending, Records, Settling, Transport};
+use crate::clock::{self, Clock, Instant};
+use crate::counter::{Check, Checks, Op};
+use crate::error::Error;
+
+impl<D: Driver> Transport for Pipeline<D> {
+    fn decide(&self, checks: &[Check<'_>]) -> Pending {
+        let (job, pending) = Job::decision(checks, Instant::now(), &self.records);
+        match self.driver.sharing().filter(|sharing| !sharing.holds_for(checks)) {
+            None => self.submit(job, None),
+            // As a task, so that the parts are given back even if the caller leaves between them.
+            Some(sharing) => {
+                let this = self.this.upgrade().expect("the caller holds a handle");
+                self.spawn(this.decide_in_parts(job, sharing).boxed());
+            }
+        }
+        pending
+    }
+
+    fn settle(&self, check: Check<'_>) -> Settling {
+        self.push_settlement(check, true)
+    }
+
+    /// A replica that reports itself unready gets no traffic, so asking must be enough to connect.
+    fn outage(&self) -> Option<Error> {
+        self.start_workers(self.driver.partitions(), |_| None);
+        self.queues.load().iter().find_map(|queue| queue.state().outage.clone())
+    }
+
+    /// It leaves half of a queue to other callers.
+    fn useful_concurrency(&self) -> usize {
+        let half_a_queue = self.driver.settings().queue_length.div_ceil(2);
+        super::window::initial_size(self.round_trip()).min(half_a_queue)
+    }
+
+    fn lease(&self) -> Option<Duration> {
+        Some(self.driver.settings().lease)
+    }
+
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        self.driver.spawn(task);
+    }
+
+    fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    fn records(&self) -> &Records {
+        &self.records
+    }
+}
+
+impl<D: Driver> Pipeline<D> {
+    async fn decide_in_parts(self: Arc<Self>, job: Job, sharing: Sharing) {
+        let (submitted, deadline) = (job.caller.submitted, self.driver.settings().deadline);
+        let schedule =
+            Schedule { round_trip: self.round_trip(), finish_by: submitted + deadline / 4 };
+        let ask = |part: Checks<'_>| {
+            let (checks, answers) = if let Op::Refund { .. } = part[0].op {
+                // The refund goes on when the request has no time left to wait for it.
+                let refunded = self.push_settlement(part[0], false);
+                let in_time =
+                    tokio::time::timeout_at(clock::for_timer(submitted + deadline), refunded);
+                (1, in_time.map(|refunded| refunded.ok()?.ok()).left_future())
+            } else {
+                let (job, pending) = Job::decision(&part, submitted, &self.records);
+                self.submit(job, None);
+                (part.len(), pending.map(Result::ok).right_future())
+            };
+            answers.map(move |it: Option<Answers>| {
+                it.unwrap_or_else(|| Failure::unanswered().for_each_of(checks))
+            })
+        };
+        let answers = parts::decide(&job.checks(), sharing, schedule, ask).await;
+        for refund in job.finish(answers, &self.records) {
+            self.submit(refund, None);
+        }
+    }
+}
+
+impl<D: Driver> fmt::Debug for Pipeline<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {:?}", self.driver, self.driver.settings())
+    }
+}
