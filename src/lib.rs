@@ -202,6 +202,9 @@ mod metric;
 mod pace;
 mod quota;
 mod response;
+#[cfg(test)]
+#[path = "../tests/simulation/mod.rs"]
+mod simulation;
 #[cfg(feature = "test-util")]
 pub mod test_util;
 

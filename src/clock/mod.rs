@@ -1,11 +1,15 @@
 //! Where the time comes from.
 
 mod manual;
+#[cfg(test)]
+mod simulated;
 mod system;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use manual::ManualClock;
+#[cfg(test)]
+pub(crate) use simulated::SimulatedClock;
 pub(crate) use system::steady_lead;
 
 /// A reading of the monotonic clock, for deadlines. The simulation moves Tokio's at will. Outside it, an
@@ -43,8 +47,14 @@ pub(crate) fn since_epoch(time: SystemTime) -> Micros {
 
 /// The time that a backend decides by: the system's, or a [`ManualClock`].
 #[derive(Clone, Debug)]
-pub struct Clock {
-    manual: Option<ManualClock>,
+pub struct Clock(Source);
+
+#[derive(Clone, Debug)]
+enum Source {
+    System,
+    Manual(ManualClock),
+    #[cfg(test)]
+    Simulated(SimulatedClock),
 }
 
 impl Clock {
@@ -55,47 +65,61 @@ impl Clock {
     ///
     /// The first limiter on it takes up to 200 ms to build, while the processor's counter is measured.
     pub fn system() -> Self {
-        Self { manual: None }
+        Self(Source::System)
     }
 
     /// The time that other machines should agree with.
     #[inline]
     pub(crate) fn now(&self) -> Micros {
-        self.manual.as_ref().map_or_else(system::wall_now, ManualClock::micros)
+        match &self.0 {
+            Source::System => system::wall_now(),
+            Source::Manual(clock) => clock.micros(),
+            #[cfg(test)]
+            Source::Simulated(clock) => clock.wall_now(),
+        }
     }
 
     /// The time for what only this process counts. On the system's clock it never steps back.
     #[inline(always)]
     pub(crate) fn steady_now(&self) -> Micros {
-        match &self.manual {
-            None => system::steady_now(),
-            Some(clock) => clock.micros(),
+        match &self.0 {
+            Source::System => system::steady_now(),
+            Source::Manual(clock) => clock.micros(),
+            #[cfg(test)]
+            Source::Simulated(clock) => clock.steady_now(),
         }
     }
 
     /// Sleeps until the [steady time](Self::steady_now) is `until`, or on the system's clock about that.
     pub(crate) async fn sleep_until(&self, until: Micros) {
-        match (&self.manual, until.saturating_sub(self.steady_now())) {
-            (Some(clock), _) => clock.sleep_until(until).await,
-            (None, 0) => {}
-            (None, left) => tokio::time::sleep(Duration::from_micros(left)).await,
+        match (&self.0, until.saturating_sub(self.steady_now())) {
+            (Source::Manual(clock), _) => clock.sleep_until(until).await,
+            (_, 0) => {}
+            (_, left) => tokio::time::sleep(Duration::from_micros(left)).await,
         }
     }
 
     #[inline]
     pub(crate) fn is_system(&self) -> bool {
-        self.manual.is_none()
+        matches!(self.0, Source::System)
     }
 
     /// How much longer than its use a value is kept, since its backend expires it by its own clock.
     /// Replicas' clocks differ a little, and a manual one stands still while a test runs.
     pub(crate) fn expiry_margin(&self) -> Micros {
-        if self.manual.is_some() { 10 * MINUTE } else { SECOND }
+        if self.is_system() { SECOND } else { 10 * MINUTE }
     }
 }
 
 impl From<ManualClock> for Clock {
     fn from(clock: ManualClock) -> Self {
-        Self { manual: Some(clock) }
+        Self(Source::Manual(clock))
+    }
+}
+
+#[cfg(test)]
+impl From<SimulatedClock> for Clock {
+    fn from(clock: SimulatedClock) -> Self {
+        Self(Source::Simulated(clock))
     }
 }

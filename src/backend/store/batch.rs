@@ -35,9 +35,9 @@ pub struct StoreWrite<'a> {
 
 /// A [`StoreWrite`], as the work gives it.
 #[derive(Clone)]
-pub(super) struct Change {
-    pub(super) key_index: usize,
-    pub(super) value: Vec<u8>,
+pub(crate) struct Change {
+    pub(crate) key_index: usize,
+    pub(crate) value: Vec<u8>,
     /// From the store's time.
     pub(super) lifetime: Micros,
 }

@@ -12,7 +12,7 @@ use crate::backend::remote::{Answers, Reply, Request, Settings, stored_key};
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, OwnedCheck};
 
-pub(super) struct BatchChecks {
+pub(crate) struct BatchChecks {
     requests: Vec<Request>,
     /// For each check of each request, in order, where its key stands among the batch's.
     key_indices: Vec<usize>,
@@ -28,7 +28,7 @@ struct Open {
 
 impl BatchChecks {
     /// Also returns the batch's keys.
-    pub(super) fn new(requests: &[Request], settings: &Settings) -> (Vec<String>, Self) {
+    pub(crate) fn new(requests: &[Request], settings: &Settings) -> (Vec<String>, Self) {
         let checks = || requests.iter().flatten().map(OwnedCheck::as_check);
         // A digest is worth computing only once for a hot key.
         let mut keys = HashMap::with_capacity_and_hasher(
@@ -53,7 +53,7 @@ impl BatchChecks {
         )
     }
 
-    pub(super) fn run(&self, store_now: Micros, stored: &[&[u8]]) -> (Vec<Change>, Reply) {
+    pub(crate) fn run(&self, store_now: Micros, stored: &[&[u8]]) -> (Vec<Change>, Reply) {
         let now = self.supplied_clock.as_ref().map_or(store_now, Clock::now);
         let mut counters = Counters { stored, open: stored.iter().map(|_| None).collect(), now };
         let mut key_indices = self.key_indices.iter().copied();

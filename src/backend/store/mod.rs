@@ -21,6 +21,8 @@ use std::sync::Arc;
 
 pub use batch::{StoreBatch, StoreWrite};
 pub use builder::StoreBuilder;
+#[cfg(test)]
+pub(crate) use checks::BatchChecks;
 #[cfg(feature = "test-util")]
 pub use conformance::check_store;
 use driver::StoreDriver;

@@ -1,0 +1,91 @@
+//! Counts what the seeds reach, so that no kind of event drops out of the simulation unnoticed.
+
+use std::collections::BTreeMap;
+
+use super::history::{Algorithm, Backend, Call, Ending, FaultKind, History, Verb};
+
+#[derive(Debug, Default)]
+pub(super) struct Coverage(BTreeMap<String, u64>);
+
+impl Coverage {
+    pub(super) fn add(&mut self, history: &History) {
+        let mut count = |event: &str, has_happened: bool| match self.0.get_mut(event) {
+            Some(count) => *count += u64::from(has_happened),
+            None => drop(self.0.insert(event.into(), has_happened.into())),
+        };
+        let any = |is: &dyn Fn(&Call) -> bool| history.calls.iter().any(is);
+        let ended = |call: &Call, ending| call.ending == Some(ending);
+        let by_policy = |call: &Call| call.answers.iter().any(|answer| answer.is_by_policy);
+        let waited_in = |call: &Call| call.has_waited && ended(call, Ending::Admitted);
+        let setup = &history.setup;
+
+        use Verb::*;
+        for verb in [Check, CheckAll, CheckEach, CheckSync, Reserve, Hold, Acquire, Layer, Pace] {
+            for ending in [Ending::Admitted, Ending::Refused] {
+                count(
+                    &format!("{verb:?} {ending:?}"),
+                    any(&|it| it.verb == verb && ended(it, ending)),
+                );
+            }
+        }
+        for verb in [Peek, Usage, Charge, Reset, Pause, Flush, ReplaceRules] {
+            count(&format!("{verb:?} done"), any(&|it| it.verb == verb && ended(it, Ending::Done)));
+        }
+        for verb in [Check, Reserve, Hold, Acquire, Layer, Pace, Charge, Reset, Flush] {
+            count(
+                &format!("{verb:?} cancelled"),
+                any(&|it| it.verb == verb && ended(it, Ending::Cancelled)),
+            );
+        }
+        use Algorithm::*;
+        for algorithm in
+            [Bucket, FixedWindow, AlignedWindow, SlidingWindow, Log, CalendarDay, InFlight]
+        {
+            let is_under =
+                |call: &Call| setup.limits[call.costs[0].counter.limit].algorithm == algorithm;
+            count(&format!("a wait for {algorithm:?}"), any(&|it| waited_in(it) && is_under(it)));
+        }
+        for backend in [Backend::Memory, Backend::Serial, Backend::Pipelined { partitions: 3 }] {
+            let is_several = |call: &Call| waited_in(call) && call.costs.len() > 1;
+            count(
+                &format!("a wait under several limits on {backend:?}"),
+                setup.backend == backend && any(&is_several),
+            );
+        }
+        let has_fault = |is: fn(FaultKind) -> bool| setup.faults.iter().any(|fault| is(fault.kind));
+        let is_refund =
+            |call: &Call| call.settlement.is_some_and(|it| it.units < call.costs[0].units);
+        let is_raised =
+            |call: &Call| call.settlement.is_some_and(|it| it.units > call.costs[0].units);
+        let was_out_of_use = history.replicas.iter().any(|it| !it.out_of_use.is_empty());
+        count("a refusal after a wait", any(&|it| it.has_waited && ended(it, Ending::Refused)));
+        count("a waiter that was not polled", any(&|it| it.has_waited && it.unpolled.is_some()));
+        count("a wait under a second plan", any(&|it| waited_in(it) && it.costs[0].plan == 1));
+        count("a refund", any(&is_refund));
+        count("a higher settlement", any(&is_raised));
+        count("a lost settlement", history.replicas.iter().any(|it| it.lost_settlements > 0));
+        count("a lockout or a pause", history.readings.iter().any(|it| it.locked_until > it.at));
+        count(
+            "an admission by the policy",
+            any(&|it| by_policy(it) && ended(it, Ending::Admitted)),
+        );
+        count("a refusal by the policy", any(&|it| by_policy(it) && ended(it, Ending::Refused)));
+        count("a wait for the fallback", any(&|it| by_policy(it) && waited_in(it)));
+        count("an overload", setup.faults.is_empty() && any(&by_policy));
+        count("an outage", was_out_of_use);
+        count(
+            "failed calls with no outage",
+            has_fault(|it| matches!(it, FaultKind::Flaky { .. }))
+                && !was_out_of_use
+                && any(&by_policy),
+        );
+        count("a frozen replica", has_fault(|it| it == FaultKind::Frozen));
+        count("a step of the clock", has_fault(|it| matches!(it, FaultKind::ClockStep { .. })));
+        count("an outage on Lambda", any(&|it| setup.is_lambda(it.replica) && by_policy(it)));
+    }
+
+    /// The kinds of event that no run had.
+    pub(super) fn missing(&self) -> Vec<&str> {
+        self.0.iter().filter(|(_, runs)| **runs == 0).map(|(event, _)| &**event).collect()
+    }
+}

@@ -1,0 +1,152 @@
+//! Never too many: each admission must fit beside those before it.
+//!
+//! What else was charged only takes room away, so it is left out. A refund counts as if the charge
+//! had been that small from the start, which is the most that it may give back.
+
+use std::collections::BTreeMap;
+
+use super::{Algorithm, Call, Counter, Ending, History, Limit, Micros, Plan, Policy, Property};
+use super::{SECOND, Span, Verb, Violation};
+
+/// A reset that was not confirmed may land this much later.
+const LATE_RESET: Micros = 8 * SECOND;
+
+/// Who counted: the backend, or one replica's fallback.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Budget {
+    Backend,
+    Fallback(usize),
+}
+
+struct Grant<'a> {
+    index: usize,
+    call: &'a Call,
+    at: Micros,
+    window_end: Micros,
+    /// The units that had to be free, and those that stayed charged.
+    need: u64,
+    kept: u64,
+    plan: Plan,
+}
+
+pub(super) fn check(history: &History) -> Vec<Violation> {
+    let (mut violations, mut budgets) = (Vec::new(), BTreeMap::<_, Vec<Grant<'_>>>::new());
+    let admitted = history.calls.iter().enumerate().filter(|(_, it)| it.is(Ending::Admitted));
+    for (index, call) in admitted.filter(|(_, it)| !history.setup.has_step_in(it.span)) {
+        for (cost, answer) in call.answered().filter(|(_, answer)| answer.fits) {
+            let (limit, plan) = (history.limit(cost), history.plan(cost));
+            let (budget, plan) = match (answer.is_by_policy, limit.policy) {
+                (false, _) => (Budget::Backend, plan),
+                (true, Policy::Local) => (Budget::Fallback(call.replica), share(plan, history)),
+                (true, Policy::Allow) => continue,
+                (true, Policy::Reject) => {
+                    let what = "a policy of rejecting admitted it".into();
+                    violations.push(Violation::new(Property::NeverTooMany, index, what));
+                    continue;
+                }
+            };
+            let settled = call.settlement.filter(|_| limit.algorithm != Algorithm::InFlight);
+            let kept = settled.map_or(cost.units, |settled| settled.units.min(cost.units));
+            let (at, window_end, need) = (answer.at, answer.whole_at, cost.units);
+            let grant = Grant { index, call, at, window_end, need, kept, plan };
+            budgets.entry((cost.counter, budget)).or_default().push(grant);
+        }
+    }
+    for ((counter, budget), mut grants) in budgets {
+        // Within one instant the order is not known, so the one that suits them best is taken.
+        grants.sort_by_key(|grant| {
+            (grant.at, grant.plan.burst - grant.need.min(grant.plan.burst) + grant.kept)
+        });
+        violations.extend(check_budget(history, counter, budget, &grants));
+    }
+    violations
+}
+
+fn share(plan: Plan, history: &History) -> Plan {
+    let replicas = history.setup.replicas as u64;
+    Plan { limit: plan.limit.div_ceil(replicas), burst: plan.burst.div_ceil(replicas) }
+}
+
+fn check_budget(
+    history: &History,
+    counter: Counter,
+    budget: Budget,
+    grants: &[Grant<'_>],
+) -> Option<Violation> {
+    let reset_span = |call: &Call| match call.ending {
+        Some(Ending::Done) => call.span,
+        _ => Span::new(call.span.from, call.span.to.saturating_add(LATE_RESET)),
+    };
+    let resets: Vec<_> =
+        history.calls_on(counter).filter(|it| it.verb == Verb::Reset).map(reset_span).collect();
+    let mut limit = history.setup.limits[counter.limit].clone();
+    if budget != Budget::Backend {
+        limit.plans.iter_mut().for_each(|plan| *plan = share(*plan, history));
+        if limit.algorithm == Algorithm::CalendarDay {
+            limit.algorithm = Algorithm::Bucket;
+        }
+    }
+    let mut first = 0;
+    for (position, grant) in grants.iter().enumerate() {
+        let since_last = Span::new(grants[position.saturating_sub(1)].at, grant.at);
+        if history.setup.has_step_in(since_last) || resets.iter().any(|it| it.meets(since_last)) {
+            first = position;
+        }
+        let stepped =
+            if budget == Budget::Backend { history.setup.stepped_by(grant.at) } else { 0 };
+        let start = history.setup.start.saturating_add_signed(stepped);
+        let used = least_used(history, &limit, &grants[first..position], grant, start);
+        if used + grant.need > grant.plan.burst {
+            let is_lease = limit.algorithm == Algorithm::InFlight && budget == Budget::Backend;
+            let property = match is_lease && history.setup.is_small() {
+                true => Property::LeasesOutlastLoad,
+                false => Property::NeverTooMany,
+            };
+            let what =
+                format!("{budget:?} admitted it on {counter:?}, with at least {used} in use");
+            return Some(Violation::new(property, grant.index, what));
+        }
+    }
+    None
+}
+
+/// What the `earlier` grants leave in use as `grant` is made. The wall clock stood at `start` at time 0.
+fn least_used(
+    history: &History,
+    limit: &Limit,
+    earlier: &[Grant<'_>],
+    grant: &Grant<'_>,
+    start: Micros,
+) -> u64 {
+    let (period, now) = (limit.period, grant.at);
+    let sum = |counts: &dyn Fn(&Grant<'_>) -> bool| -> u64 {
+        earlier.iter().filter(|it| counts(it)).map(|it| it.kept).sum()
+    };
+    let window = |at: Micros| (start + at) / period;
+    match limit.algorithm {
+        Algorithm::Bucket => {
+            let rate = limit.plans.iter().map(|plan| plan.limit).max().unwrap_or(0);
+            let (level, last) = earlier.iter().fold((0_u64, 0), |(level, last), it| {
+                (level.saturating_sub((it.at - last) * rate) + it.kept * period, it.at)
+            });
+            level.saturating_sub((now - last) * rate).div_ceil(period)
+        }
+        // Two windows that are told apart must be a period apart.
+        Algorithm::FixedWindow => sum(&|it| it.window_end + period > grant.window_end),
+        Algorithm::AlignedWindow | Algorithm::CalendarDay => {
+            sum(&|it| window(it.at) == window(now))
+        }
+        Algorithm::SlidingWindow => {
+            let previous = sum(&|it| window(it.at) + 1 == window(now));
+            previous * (period - (start + now) % period) / period
+                + sum(&|it| window(it.at) == window(now))
+        }
+        Algorithm::Log => sum(&|it| it.at + period > now),
+        Algorithm::InFlight => sum(&|it| {
+            let (setup, replica) = (&history.setup, it.call.replica);
+            let may_have_lapsed = now - it.at >= setup.lease / 2
+                && (setup.is_troubled(replica, Span::new(it.at, now)) || setup.is_lambda(replica));
+            it.call.released > now && !may_have_lapsed
+        }),
+    }
+}

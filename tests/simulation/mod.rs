@@ -1,0 +1,132 @@
+//! Several replicas and one backend, run from a seed on one thread in virtual time.
+//!
+//! The limiter, its queues, the pipeline, the leases, the fallback and both layers are the real ones.
+//! Only the driver is fake, so this is compiled into the library's own tests.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `script` | A seed becomes a set-up and calls |
+//! | `world`, `server`, `gate` | Virtual time, the fake backend, and who is polled when |
+//! | `caller`, `replica`, `recorder` | The calls are made through the public API, and recorded |
+//! | `history` | The record, and the checker that reads it |
+//!
+//! `tests/failures/histories.rs` plays the same scripts on real servers.
+
+mod caller;
+mod coverage;
+mod gate;
+mod history;
+mod recorder;
+mod replica;
+mod script;
+mod server;
+mod world;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use coverage::Coverage;
+use history::{History, Micros, Property, Violation};
+
+use crate as api;
+
+/// Every test run has these. `SEEDS` names others, as `scripts/simulate` does.
+const FIXED_SEEDS: Range<u64> = 0..600;
+
+/// Each of these once failed.
+const KEPT_SEEDS: &[u64] = &[];
+
+/// The checker knows these properties, and the crate does not promise them.
+const NOT_PROMISED: [Property; 13] = [
+    Property::AllGoesQuiet,
+    Property::EverythingEnds,
+    Property::NeverRefusedWithRoom,
+    Property::NoOvertaking,
+    Property::NoSleepWithRoom,
+    Property::PolicyHasACause,
+    Property::WaitersOutlastFailures,
+    Property::ChargesLand,
+    Property::DenialsStand,
+    Property::FailedCallsShow,
+    Property::FlushFindsTheWayBack,
+    Property::LargeCostsPass,
+    Property::LeasesOutlastLoad,
+];
+
+/// The parts of one request can be decided at different times, which the public API does not tell.
+fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {
+    let now = recorder::now();
+    let (start, stepped) =
+        recorder::record(|it| (it.setup.start, it.setup.stepped_by(now))).unwrap();
+    let start = start.saturating_add_signed(if outcome.is_fallback() { 0 } else { stepped });
+    outcome.status.now.saturating_sub(start)
+}
+
+fn violations(history: &History) -> Vec<Violation> {
+    let mut violations = [history.untimed_violations(), history.timed_violations()].concat();
+    let checks_all = std::env::var_os("ALL_PROPERTIES").is_some();
+    violations.retain(|it| checks_all || !NOT_PROMISED.contains(&it.property));
+    violations
+}
+
+/// Prints the first history that breaks each property, and all the seeds that do.
+fn simulate(seeds: impl Iterator<Item = u64>) -> Coverage {
+    let (mut coverage, mut failures) = (Coverage::default(), BTreeMap::<_, Vec<_>>::new());
+    for seed in seeds {
+        let history = std::panic::catch_unwind(|| world::run(seed));
+        let history = history.unwrap_or_else(|_| panic!("seed {seed} panicked"));
+        coverage.add(&history);
+        for violation in violations(&history) {
+            let seeds = failures.entry(violation.property).or_default();
+            if seeds.is_empty() {
+                println!("seed {seed}: {}", history.describe(&violation));
+            }
+            if seeds.last() != Some(&seed) {
+                seeds.push(seed);
+            }
+        }
+    }
+    for (property, seeds) in &failures {
+        println!(
+            "{property:?} fails for {} seeds, first {:?}",
+            seeds.len(),
+            &seeds[..seeds.len().min(20)]
+        );
+    }
+    assert!(failures.is_empty(), "replay a seed with scripts/simulate SEED");
+    coverage
+}
+
+#[test]
+fn the_promises_hold_together() {
+    let Ok(range) = std::env::var("SEEDS") else {
+        assert_eq!(simulate(FIXED_SEEDS).missing(), [""; 0], "the seeds never reach these");
+        return;
+    };
+    let (first, end) = range.split_once("..").expect("SEEDS is a range, such as 0..1000");
+    let seeds = first.parse().unwrap()..end.parse().unwrap();
+    let is_replay = seeds.end == seeds.start + 1;
+    if is_replay {
+        let History { calls, readings, replicas, .. } = world::run(seeds.start);
+        calls.iter().enumerate().for_each(|(index, call)| println!("{index:5} {call}"));
+        readings.iter().for_each(|reading| println!("{reading:?}"));
+        println!("{replicas:?}");
+    }
+    let coverage = simulate(seeds);
+    if !is_replay {
+        println!("The runs that had each kind of event: {coverage:#?}");
+    }
+}
+
+#[test]
+fn the_seeds_that_once_failed_hold() {
+    simulate(KEPT_SEEDS.iter().copied());
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..20 {
+        let [first, second] = [(); 2].map(|()| format!("{:?}", world::run(seed)));
+        assert!(first == second, "seed {seed} gave two histories");
+    }
+}
