@@ -6,15 +6,24 @@ use crate::table::{self, Unit};
 
 const ROUNDS: usize = 31;
 
-fn rate(server: &Server) -> f64 {
+/// So large that nothing is denied.
+const AMPLE_BURST: u32 = 100_000_000;
+
+fn rate(server: &Server, burst: u32) -> f64 {
     let run = server.wrk("/", 1);
-    assert_eq!(run.refused, 0.0);
+    // A spent bucket refills by one a minute.
+    assert!(if burst == AMPLE_BURST {
+        run.refused == 0.0
+    } else {
+        run.requests - run.refused <= 2.0
+    });
     run.per_second
 }
 
 /// Both rates of the round whose ratio is the median. The servers differ by less than the machine's
 /// speed drifts in a minute, so only neighbouring runs can be compared.
-fn median_round(ours: &Server, peer: &Server) -> (f64, f64) {
+fn median_round(ours: &Server, peer: &Server, burst: u32) -> (f64, f64) {
+    let rate = |server| rate(server, burst);
     let round = |number: usize| {
         if number.is_multiple_of(2) {
             return (rate(ours), rate(peer));
@@ -28,11 +37,15 @@ fn median_round(ours: &Server, peer: &Server) -> (f64, f64) {
 }
 
 pub fn run() {
-    let [ours, theirs, bare] =
-        ["ours", "theirs", "bare"].map(|layer| Server::start(sibling("memory_server").arg(layer)));
     table::comparison();
-    for (name, peer, target) in [("tower_governor", theirs, 1.0), ("no layer", bare, 0.0)] {
-        let (ours, peers) = median_round(&ours, &peer);
-        table::row("axum under wrk", Unit::PerSecond, ours, (name, peers), target);
+    for (work, burst, peer, name, target) in [
+        ("axum under wrk", AMPLE_BURST, "theirs", "tower_governor", 1.0),
+        ("axum under wrk", AMPLE_BURST, "bare", "no layer", 0.0),
+        ("axum under wrk, a flood", 1, "theirs", "tower_governor", 1.1),
+    ] {
+        let start =
+            |layer| Server::start(sibling("memory_server").args([layer, &burst.to_string()]));
+        let (ours, peers) = median_round(&start("ours"), &start(peer), burst);
+        table::row(work, Unit::PerSecond, ours, (name, peers), target);
     }
 }

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::future::ready;
 use std::hint::black_box;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use axum::http::{Request, Response};
 use axum::{body::Body, extract::ConnectInfo};
@@ -24,7 +25,7 @@ where
     S: Service<Request<Body>, Response = Response<B>, Error = Infallible>,
 {
     let peer = ConnectInfo(SocketAddr::from(([203, 0, 113, 7], 1)));
-    let request = |_| Request::builder().extension(peer).body(Body::empty()).unwrap();
+    let request = |_| Request::get("/users/7").extension(peer).body(Body::empty()).unwrap();
     let requests: Vec<_> = (0..REQUESTS).map(request).collect();
     nanos_each(REQUESTS, || {
         for request in requests {
@@ -49,6 +50,18 @@ pub fn run() {
     let three = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rules(three);
     let mut our_three = three.headers(HeaderStyle::None).build().unwrap().layer(bare);
 
+    let without_headers = |rule| {
+        let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()));
+        layer.headers(HeaderStyle::None).rule(rule)
+    };
+    let rule = || Rule::new("api", memory::quota(), key::peer_ip());
+    let plan = Quota::per_minute(2).with_burst(BURST.into());
+    let with_options = without_headers(rule().route("/users/{id}").quota_from(move |_, _| plan))
+        .refusal_response(|refusal| Response::new(refusal.to_string()));
+    let mut our_options = with_options.build().unwrap().layer(bare);
+    let may_wait = without_headers(rule().max_wait(Duration::from_secs(1)));
+    let mut our_waiting = may_wait.build().unwrap().layer(bare);
+
     let config = |seconds, burst| {
         GovernorConfigBuilder::default().const_per_second(seconds).const_burst_size(burst)
     };
@@ -64,10 +77,12 @@ pub fn run() {
     drop(our_denying.call(first().body(Body::empty()).unwrap()));
     drop(their_denying.call(first().body(Body::empty()).unwrap()));
 
-    let [baseline, times @ ..] = medians(
+    let [baseline, options, waiting, times @ ..] = medians(
         ROUNDS,
         [
             &mut || time(&mut bare, 200),
+            &mut || time(&mut our_options, 200),
+            &mut || time(&mut our_waiting, 200),
             &mut || time(&mut our_plain, 200),
             &mut || time(&mut their_plain, 200),
             &mut || time(&mut our_headers, 200),
@@ -82,11 +97,17 @@ pub fn run() {
         times.map(|time| time - baseline);
     let peer = "tower_governor";
     table::comparison();
-    table::row("Layer, admitted, no headers", Unit::Nanos, plain, (peer, their_plain), 1.0);
+    table::row("Layer, admitted, no headers", Unit::Nanos, plain, (peer, their_plain), 0.85);
     table::row("Layer, admitted, with headers", Unit::Nanos, headers, (peer, their_headers), 1.2);
     let stack = ("three tower_governors", their_three);
-    table::row("Layer, three rules, no headers", Unit::Nanos, three, stack, 0.0);
+    table::row("Layer, three rules, no headers", Unit::Nanos, three, stack, 1.0);
+    for (work, time, target) in [
+        ("Layer, a route, a plan hook and refusal_response", options, 0.8),
+        ("Layer, a rule that may wait and has room", waiting, 1.0 / 1.2),
+    ] {
+        table::row(work, Unit::Nanos, time - baseline, ("our rule with no options", plain), target);
+    }
     table::row("Layer, denied", Unit::Nanos, denied, (peer, their_denied), 1.0);
     let admitted = ("our admitted path with headers", headers);
-    table::row("Layer, denied", Unit::Nanos, denied, admitted, 0.0);
+    table::row("Layer, denied", Unit::Nanos, denied, admitted, 0.5);
 }

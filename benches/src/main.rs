@@ -1,6 +1,6 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth|postgres|postgres-size]...`
+//! Usage: `bench REDIS_URL [memory|layer|instructions|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth|postgres|postgres-size]...`
 
 mod algorithms;
 mod application;
@@ -9,6 +9,7 @@ mod distance;
 mod growth;
 mod http;
 mod in_flight;
+mod instructions;
 mod layer;
 mod memory;
 mod on_postgres;
@@ -32,9 +33,10 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 15] = [
+    let sections: [(&str, &dyn Fn()); 16] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
+        ("instructions", &|| instructions::run(url)),
         ("application", &application::run),
         ("size", &|| assert!(sibling("sizes").status().unwrap().success())),
         ("waiting", &|| assert!(sibling("waiters").status().unwrap().success())),

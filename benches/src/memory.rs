@@ -5,11 +5,12 @@ use std::hint::black_box;
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
 
+use futures_util::FutureExt;
 use tower_quota::{Algorithm, Charge, Key, Limit, Limiter, MemoryBackend, Quota};
 
+use crate::instructions;
 use crate::table::{self, Unit, medians, nanos_each};
 
-const CHECKS: usize = 500_000;
 const ROUNDS: usize = 11;
 /// So large that nothing is denied, at a rate so low that no key expires.
 pub const BURST: u32 = 1_000_000_000;
@@ -24,7 +25,7 @@ pub fn address(number: usize) -> IpAddr {
 
 /// Each thread checks keys in a random order of its own.
 fn time<K: Sync>(keys: &[K], orders: &[Vec<u32>], check: impl Fn(&K) -> bool + Sync) -> f64 {
-    nanos_each(CHECKS, || {
+    nanos_each(orders[0].len(), || {
         std::thread::scope(|scope| {
             for order in orders {
                 scope.spawn(|| assert!(order.iter().all(|&index| check(&keys[index as usize]))));
@@ -34,7 +35,8 @@ fn time<K: Sync>(keys: &[K], orders: &[Vec<u32>], check: impl Fn(&K) -> bool + S
 }
 
 fn orders(keys: usize, threads: usize) -> Vec<Vec<u32>> {
-    let order = |_| (0..CHECKS).map(|_| fastrand::u32(..keys as u32)).collect();
+    let checks = if instructions::are_counted() { 20_000 } else { 500_000 };
+    let order = |_| (0..checks).map(|_| fastrand::u32(..keys as u32)).collect();
     (0..threads).map(order).collect()
 }
 
@@ -73,12 +75,16 @@ fn report(work: &str, peer: &str, [ours, theirs]: [f64; 2], target: f64) {
 fn buckets(addresses: &[IpAddr]) {
     let texts: Vec<_> = (0..addresses.len()).map(|number| format!("key-{number:036}")).collect();
     for (threads, keys, count, [address_target, text_target]) in [
-        (1, 10_000, "10,000", [1.1, 1.1]),
-        (1, 1_000_000, "1,000,000", [1.2, 1.5]),
+        (1, 10_000, "10,000", [0.9, 1.1]),
+        (1, 1_000_000, "1,000,000", [1.0, 1.3]),
         (2, 10_000, "10,000", [1.0, 1.0]),
         (2, 1_000_000, "1,000,000", [1.0, 1.0]),
         (2, 1, "one of the", [0.7, 0.7]),
     ] {
+        // Counts show neither misses of the cache nor contention.
+        if instructions::are_counted() && (threads, keys) != (1, 10_000) {
+            continue;
+        }
         let who = if threads == 1 { "Check" } else { "Two threads" };
         let times = race(&addresses[..keys], threads, ours::<IpAddr>(quota()), governor());
         report(&format!("{who}, {count} addresses"), "governor", times, address_target);
@@ -95,19 +101,28 @@ fn denials(addresses: &[IpAddr]) {
 }
 
 fn windows(addresses: &[IpAddr]) {
-    for algorithm in [Algorithm::FixedWindow, Algorithm::SlidingWindow] {
+    for (algorithm, target) in [(Algorithm::FixedWindow, 0.9), (Algorithm::SlidingWindow, 0.8)] {
         let quota = Quota::per_hour(BURST.into()).with_algorithm(algorithm);
         let times = race(addresses, 1, ours::<IpAddr>(quota), governor());
-        report(&format!("Check, 10,000 addresses, {algorithm}"), "governor", times, 0.0);
+        report(&format!("Check, 10,000 addresses, {algorithm}"), "governor", times, target);
     }
 }
 
 fn calendar(addresses: &[IpAddr]) {
     let daily = Quota::per_day(BURST.into());
     let local = ours::<IpAddr>(daily.in_zone("America/New_York").unwrap());
-    let times =
-        race(addresses, 1, local, ours::<IpAddr>(daily.with_algorithm(Algorithm::FixedWindow)));
-    report("Check, 10,000 addresses, a day in a named zone", "our fixed window", times, 0.5);
+    let times = race(addresses, 1, local, governor());
+    report("Check, 10,000 addresses, a day in a named zone", "governor", times, 0.8);
+}
+
+fn awaited(addresses: &[IpAddr]) {
+    let (limiter, limit) =
+        (Limiter::new(MemoryBackend::new()), Limit::new("api", quota()).unwrap());
+    let awaited = |it: &IpAddr| {
+        black_box(&limiter.check(&limit, it).now_or_never()).as_ref().unwrap().is_admitted()
+    };
+    let times = race(addresses, 1, awaited, ours::<IpAddr>(quota()));
+    report("Awaited check, 10,000 addresses", "our check_sync", times, 0.9);
 }
 
 fn three_limits(addresses: &[IpAddr]) {
@@ -119,15 +134,17 @@ fn three_limits(addresses: &[IpAddr]) {
     };
     let governors = [(); 3].map(|()| governor());
     let times = race(addresses, 1, ours, |it| governors.iter().all(|check| check(it)));
-    report("Three limits at once, 10,000 addresses", "three governors", times, 0.0);
+    report("Three limits at once, 10,000 addresses", "three governors", times, 0.7);
 }
 
 pub fn run() {
-    let addresses: Vec<_> = (0..1_000_000).map(address).collect();
+    let keys = if instructions::are_counted() { 10_000 } else { 1_000_000 };
+    let addresses: Vec<_> = (0..keys).map(address).collect();
     table::comparison();
     buckets(&addresses);
     denials(&addresses[..10_000]);
     windows(&addresses[..10_000]);
     calendar(&addresses[..10_000]);
+    awaited(&addresses[..10_000]);
     three_limits(&addresses[..10_000]);
 }

@@ -1,4 +1,4 @@
-//! One axum application under a choice of layers. Usage: `memory_server ours|theirs|bare`.
+//! One axum application under a choice of layers. Usage: `memory_server ours|theirs|bare BURST`.
 
 use std::net::SocketAddr;
 
@@ -6,19 +6,17 @@ use axum::{Router, routing::get, serve::ListenerExt};
 use tower_governor::{GovernorLayer, governor::GovernorConfigBuilder};
 use tower_quota::{Quota, RateLimitLayer};
 
-/// So large that nothing is denied.
-const BURST: u32 = 100_000_000;
-
 #[tokio::main(worker_threads = 1)]
 async fn main() -> std::io::Result<()> {
+    let burst: u32 = std::env::args().nth(2).and_then(|it| it.parse().ok()).expect("a burst");
     let app = Router::new().route("/", get("ok"));
     let app = match std::env::args().nth(1).as_deref() {
         Some("ours") => {
-            app.layer(RateLimitLayer::per_ip(Quota::per_minute(1).with_burst(BURST.into())))
+            app.layer(RateLimitLayer::per_ip(Quota::per_minute(1).with_burst(burst.into())))
         }
         Some("theirs") => {
             let config = GovernorConfigBuilder::default().const_per_second(60);
-            let config = config.const_burst_size(BURST).use_headers().finish().unwrap();
+            let config = config.const_burst_size(burst).use_headers().finish().unwrap();
             app.layer(GovernorLayer::new(config))
         }
         _ => app,
