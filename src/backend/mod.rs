@@ -15,7 +15,7 @@ pub(crate) mod store;
 #[cfg(feature = "test-util")]
 pub use faulty::FaultyBackend;
 pub use memory::MemoryBackend;
-pub(crate) use memory::{DEFAULT_MAX_KEYS, Found, MemoryCounters};
+pub(crate) use memory::{DEFAULT_MAX_KEYS, MemoryCounters};
 #[cfg(feature = "postgres")]
 pub use postgres::{PostgresBackend, PostgresBuilder};
 pub(crate) use sealed::{Built, Counters, IntoCounters};

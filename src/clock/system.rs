@@ -1,46 +1,63 @@
 //! This machine's clock, read cheaply, and in a form that never steps back.
 
 use std::cell::Cell;
+use std::ops::Range;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::{Micros, since_epoch};
 
-/// The processor's counter, which is read in a third of the time that the wall clock takes.
-static TICKER: LazyLock<quanta::Clock> = LazyLock::new(quanta::Clock::new);
-/// The counter only bridges this long between readings of the wall clock, so it cannot drift.
+/// The processor's counter only bridges this long between readings of the wall clock, so it cannot drift.
 const BRIDGED_NANOS: u64 = 1_000_000;
 /// While it is ahead of the wall clock, the steady clock loses one part in this many.
 const SLOWING: u64 = 64;
+/// A rate is the nanoseconds in this many ticks of the processor's counter.
+const TICKS_PER_RATE: u64 = 1 << 32;
 
-static STEADY: Mutex<Option<Steady>> = Mutex::new(None);
+static TICKER: LazyLock<Ticker> = LazyLock::new(Ticker::new);
+static FLOOR: Floor = Floor(AtomicU64::new(0));
 static LEAD: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static ANCHOR: Cell<Option<Anchor>> = const { Cell::new(None) };
 }
 
+/// The processor's counter, which is read in a third of the time that the wall clock takes.
+struct Ticker {
+    counter: quanta::Clock,
+    rate: u64,
+    bridged_ticks: u64,
+    started: Instant,
+}
+
+impl Ticker {
+    fn new() -> Self {
+        let counter = quanta::Clock::new();
+        let rate = counter.delta_as_nanos(0, TICKS_PER_RATE).max(1);
+        let bridged_ticks = BRIDGED_NANOS * TICKS_PER_RATE / rate;
+        Self { counter, rate, bridged_ticks, started: Instant::now() }
+    }
+}
+
 /// A reading of the counter, and of both clocks just before it.
 #[derive(Clone, Copy)]
 struct Anchor {
-    ticker: &'static quanta::Clock,
+    ticker: &'static Ticker,
     ticks: u64,
     wall_nanos: u64,
     steady_nanos: u64,
+    steady_rate: u64,
 }
 
 #[inline]
 pub(super) fn wall_now() -> Micros {
-    let (anchor, elapsed) = anchor();
-    (anchor.wall_nanos + elapsed) / 1_000
+    read(|anchor, ticks| anchor.wall_nanos + ticks * anchor.ticker.rate / TICKS_PER_RATE)
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn steady_now() -> Micros {
-    let (anchor, elapsed) = anchor();
-    let lost = if anchor.steady_nanos > anchor.wall_nanos { elapsed / SLOWING } else { 0 };
-    (anchor.steady_nanos + elapsed - lost) / 1_000
+    read(|anchor, ticks| anchor.steady_nanos + ticks * anchor.steady_rate / TICKS_PER_RATE)
 }
 
 /// How far the steady clock is ahead of the wall clock.
@@ -49,50 +66,47 @@ pub(crate) fn steady_lead() -> Micros {
     LEAD.load(Relaxed)
 }
 
-/// This thread's anchor, and the nanoseconds since.
-#[inline(always)]
-fn anchor() -> (Anchor, u64) {
+/// Has `nanos` tell the time from this thread's anchor, and the ticks since.
+#[inline]
+fn read(nanos: impl Fn(Anchor, u64) -> u64) -> Micros {
     if let Some(anchor) = ANCHOR.get()
-        && let ticks = anchor.ticker.raw()
-        && ticks >= anchor.ticks
-        && let elapsed @ ..BRIDGED_NANOS = anchor.ticker.delta_as_nanos(anchor.ticks, ticks)
+        && let ticks = anchor.ticker.counter.raw().wrapping_sub(anchor.ticks)
+        && ticks < anchor.ticker.bridged_ticks
     {
-        return (anchor, elapsed);
+        return nanos(anchor, ticks) / 1_000;
     }
-    (new_anchor(), 0)
+    nanos(new_anchor(), 0) / 1_000
 }
 
-/// If the thread is paused between any two readings, the anchor is behind and never ahead.
+/// At modest rates nearly every check comes here with a shard locked, so it takes no lock. If the
+/// thread is paused between any two readings, the anchor is behind and never ahead.
 #[cold]
 fn new_anchor() -> Anchor {
     let ticker = &*TICKER;
-    let mut steady = STEADY.lock().unwrap_or_else(PoisonError::into_inner);
-    let before = Instant::now();
+    let before = ticker.started.elapsed();
     let wall_nanos = since_epoch(SystemTime::now()) * 1_000;
-    let steady_nanos = steady.map_or(wall_nanos, |last| {
-        follow(last.nanos, before.saturating_duration_since(last.read_by), wall_nanos)
-    });
-    *steady = Some(Steady { nanos: steady_nanos, read_by: Instant::now() });
+    let steady_nanos = FLOOR.follow(wall_nanos, before..ticker.started.elapsed());
     LEAD.store((steady_nanos - wall_nanos) / 1_000, Relaxed);
-    drop(steady);
-    let anchor = Anchor { ticker, ticks: ticker.raw(), wall_nanos, steady_nanos };
+    let lost = if steady_nanos > wall_nanos { ticker.rate / SLOWING } else { 0 };
+    let (ticks, steady_rate) = (ticker.counter.raw(), ticker.rate - lost);
+    let anchor = Anchor { ticker, ticks, wall_nanos, steady_nanos, steady_rate };
     ANCHOR.set(Some(anchor));
     anchor
 }
 
-/// The steady clock's last reading.
-#[derive(Clone, Copy)]
-struct Steady {
-    nanos: u64,
-    read_by: Instant,
-}
+/// The least that the steady clock may show: the monotonic clock, slowed, plus this many nanoseconds.
+/// Each reading of the wall clock can only raise it.
+struct Floor(AtomicU64);
 
-/// The steady time, `elapsed` after it was `last`: the wall clock's, unless that has fallen behind.
-fn follow(last: u64, elapsed: Duration, wall: u64) -> u64 {
-    let elapsed = elapsed.as_nanos() as u64;
-    // The wall clock is read in whole microseconds, which must not pass for a step back.
-    let at_least = (last + elapsed - elapsed / SLOWING).saturating_sub(1_000).max(last);
-    wall.max(at_least)
+impl Floor {
+    /// The steady time: the wall clock's, unless that has fallen behind. The wall clock was read
+    /// `between` two readings of the monotonic one.
+    fn follow(&self, wall_nanos: u64, between: Range<Duration>) -> u64 {
+        let slowed = |time: Duration| time.as_nanos() as u64 - time.as_nanos() as u64 / SLOWING;
+        // The wall clock is read in whole microseconds, which must not pass for a step back.
+        let offset = wall_nanos.saturating_sub(slowed(between.end) + 1_000);
+        wall_nanos.max(slowed(between.start) + self.0.fetch_max(offset, Relaxed))
+    }
 }
 
 #[cfg(test)]
@@ -105,10 +119,11 @@ mod tests {
     fn readings(step: i64) -> impl Iterator<Item = (u64, u64)> {
         let start = 1_900_000_000 * SECOND;
         let stepped = start.saturating_add_signed(step * SECOND as i64);
-        (1..).scan(start, move |steady, second| {
-            let wall = stepped + second * SECOND;
-            *steady = follow(*steady, Duration::from_secs(1), wall);
-            Some((*steady, wall))
+        let floor = Floor(AtomicU64::new(0));
+        floor.follow(start, Duration::ZERO..Duration::ZERO);
+        (1..).map(move |second| {
+            let (wall, elapsed) = (stepped + second * SECOND, Duration::from_secs(second));
+            (floor.follow(wall, elapsed..elapsed), wall)
         })
     }
 

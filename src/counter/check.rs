@@ -27,6 +27,7 @@ pub(crate) struct Check<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
 pub(crate) enum Op {
     /// Takes `take` units if `need` are free, here and under every enforced check of the request.
     ///
@@ -73,6 +74,15 @@ impl Op {
         self
     }
 
+    /// The same, where not fitting starts the limit's lockout only if `starts_lockout`.
+    #[inline]
+    pub(crate) fn locking(mut self, starts_lockout: bool) -> Self {
+        if let Self::Take { may_lock, .. } = &mut self {
+            *may_lock = starts_lockout;
+        }
+        self
+    }
+
     /// Takes `units` even past the limit.
     pub(crate) fn charge(units: u64) -> Self {
         Self::Take { need: 0, take: units, may_lock: false }
@@ -100,7 +110,7 @@ impl<'a> Check<'a> {
         Self { limit, key, cost, op, wants_receipt: false, lease: None }
     }
 
-    /// The usual question.
+    /// Admits a cost of 1.
     #[inline]
     pub(crate) fn one_unit(limit: &'a Limit, key: &'a Key) -> Self {
         Self::new(limit, key, 1, Op::admit(1, false))

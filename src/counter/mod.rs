@@ -53,6 +53,17 @@ pub(crate) enum Effect {
     Lowered,
 }
 
+/// What a client would gain if its counter were forgotten.
+#[derive(Clone, Copy)]
+pub(crate) struct Worth {
+    /// Whether the counter refuses its key.
+    pub(crate) is_spent: bool,
+    /// Whether it holds no more than a key's first request would leave.
+    pub(crate) is_one_unit: bool,
+    /// The share of the quota that is used, times how long it is until the quota is whole again.
+    pub(crate) weight: f32,
+}
+
 impl<U> Counter<U> {
     #[inline]
     pub(crate) fn with_usage<V>(&self, usage: V) -> Counter<V> {
@@ -84,12 +95,14 @@ impl<U: Chargeable> Counter<U> {
         now >= self.locked_until && self.usage.has_expired(self.context(quota, now))
     }
 
-    /// How much a client would gain if it were forgotten, from 0 to 1.
-    pub(crate) fn used_share(&self, quota: &Quota, now: Micros) -> f32 {
-        if now < self.locked_until {
-            return 1.0;
-        }
-        (self.usage.used(self.context(quota, now)) as f32 / quota.capacity.max(1) as f32).min(1.0)
+    pub(crate) fn worth(&self, quota: &Quota, now: Micros) -> Worth {
+        let context = self.context(quota, now);
+        let (used, is_locked) = (self.usage.used(context), now < self.locked_until);
+        let whole_at = if used > 0 { self.usage.falls_to(0, context) } else { 0 };
+        let is_spent = is_locked || used >= quota.capacity.max(1);
+        let share = if is_spent { 1.0 } else { used as f32 / quota.capacity.max(1) as f32 };
+        let lasts = whole_at.max(self.locked_until).saturating_sub(now);
+        Worth { is_spent, is_one_unit: used <= 1, weight: share * lasts as f32 }
     }
 
     /// Carries the check out. `fits` is the verdict on it, and `admitted` that on its whole request.

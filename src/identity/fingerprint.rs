@@ -40,11 +40,18 @@ impl Fingerprint {
         Self([spread(self.0[0]) ^ first, spread(self.0[1]) ^ second])
     }
 
-    /// The fingerprint of this limit's counter for `key`. Any of its bits can index a table.
+    /// The fingerprint of this limit's counter for `key`. Its first word and the low 16 bits of its
+    /// second tell counters apart. The other 48 bits depend on the key alone.
     #[inline]
     pub(crate) fn of_counter(self, key: Self) -> Self {
-        let first = spread(self.0[0] ^ key.0[0]);
-        Self([first, self.0[1] ^ key.0[1] ^ (first >> 16)])
+        let (of_both, of_key) = ((self.0[1] ^ key.0[1]) & 0xffff, key.0[0] ^ key.0[1]);
+        Self([spread(self.0[0] ^ key.0[0]), of_key << 16 | of_both])
+    }
+
+    /// For a counter, a hash that is the same under every limit on its key.
+    #[inline]
+    pub(crate) fn hash_of_key(self, seed: u64) -> u32 {
+        (spread((self.0[1] >> 16) ^ seed) >> 32) as u32
     }
 }
 

@@ -51,18 +51,21 @@ pub fn client_network(proxies: Proxies, ipv6_prefix: u8) -> Extractor {
     }
     let key_of = move |address| Key::network(address, ipv6_prefix);
     let needs_peer = proxies.needs_peer();
+    let (settings, has_own_peer) =
+        (format!("{proxies} /{ipv6_prefix}"), proxies.peer_source.is_some());
     let extractor = if proxies.trusts_any() {
         Extractor::new(move |request| Ok(proxies.client(request)?.map(|it| key_of(it.address))))
     } else {
         Extractor::in_place(move |request, key| {
-            // Apart, so that the usual key is built where it belongs, and not copied there.
+            // Apart, so that an IPv4 key is built where it belongs, and not copied there.
             match proxies.peer_as_client(request)? {
-                IpAddr::V4(address) => *key = address.into(),
-                address => *key = key_of(address),
+                IpAddr::V4(address) => drop(key.set(address.into())),
+                address => drop(key.set(key_of(address))),
             }
-            Ok(true)
+            Ok(())
         })
     };
-    let extractor = extractor.with_source(Source::Address);
+    let mut extractor = extractor.built_in(Source::Address, &settings);
+    extractor.recipe.take_if(|_| has_own_peer);
     if needs_peer { extractor.never_missing() } else { extractor }
 }

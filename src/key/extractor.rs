@@ -1,6 +1,6 @@
 //! The type of every key extractor, and how they combine.
 
-use std::{fmt, sync::Arc};
+use std::{cell::OnceCell, fmt, sync::Arc};
 
 use http::request::Parts;
 
@@ -8,8 +8,8 @@ use super::NoPeer;
 use crate::error::Error;
 use crate::identity::{Key, Source};
 
-/// Overwrites the key and returns true, if the request has one. A key is too large to return cheaply.
-type Extract = dyn Fn(&Parts, &mut Key) -> Result<bool, NoPeer> + Send + Sync;
+/// Fills the empty cell, if the request has a key. A key is too large to return cheaply.
+type Extract = dyn Fn(&Parts, &OnceCell<Key>) -> Result<(), NoPeer> + Send + Sync;
 
 /// Takes a [`Key`] from a request's head. The functions of [this module](super) make them.
 #[derive(Clone)]
@@ -21,6 +21,8 @@ pub struct Extractor {
     may_be_missing: bool,
     /// Where its keys can come from. `None` if the application's own code makes them.
     sources: Option<Vec<Source>>,
+    /// All that decides its keys, as text. `None` if the application's own code has a part in that.
+    pub(super) recipe: Option<String>,
 }
 
 impl Extractor {
@@ -28,22 +30,44 @@ impl Extractor {
         extract: impl Fn(&Parts) -> Result<Option<Key>, NoPeer> + Send + Sync + 'static,
     ) -> Self {
         Self::in_place(move |request, key| {
-            Ok(extract(request)?.map(|found| *key = found).is_some())
+            extract(request)?.into_iter().for_each(|found| drop(key.set(found)));
+            Ok(())
         })
     }
 
     pub(super) fn in_place(
-        extract: impl Fn(&Parts, &mut Key) -> Result<bool, NoPeer> + Send + Sync + 'static,
+        extract: impl Fn(&Parts, &OnceCell<Key>) -> Result<(), NoPeer> + Send + Sync + 'static,
     ) -> Self {
-        Self { extract: Arc::new(extract), fault: None, may_be_missing: true, sources: None }
+        Self {
+            extract: Arc::new(extract),
+            fault: None,
+            may_be_missing: true,
+            sources: None,
+            recipe: None,
+        }
     }
 
     pub(super) fn never_missing(self) -> Self {
         Self { may_be_missing: false, ..self }
     }
 
-    pub(super) fn with_source(self, source: Source) -> Self {
-        Self { sources: Some(vec![source]), ..self }
+    /// For an extractor whose keys depend only on their source and on these settings.
+    pub(super) fn built_in(self, source: Source, settings: &str) -> Self {
+        Self {
+            sources: Some(vec![source]),
+            recipe: Some(format!("{source:?} {settings:?}")),
+            ..self
+        }
+    }
+
+    /// True only if both give the same key for every request.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.extract, &other.extract)
+            || (self.recipe.is_some() && self.recipe == other.recipe)
+    }
+
+    fn joint_recipe(&self, word: &str, other: &Self) -> Option<String> {
+        Some(format!("({} {word} {})", self.recipe.as_ref()?, other.recipe.as_ref()?))
     }
 
     /// False only if no request could have this key.
@@ -81,11 +105,12 @@ impl Extractor {
             );
         }
         let sources = self.sources.clone().zip(other.sources.clone()).map(|(a, b)| [a, b].concat());
+        let recipe = self.joint_recipe("or", &other);
         let either = move |request: &Parts| match self.key_of(request)? {
             None => other.key_of(request),
             found => Ok(found),
         };
-        Self { fault, may_be_missing, sources, ..Self::new(either) }
+        Self { fault, may_be_missing, sources, recipe, ..Self::new(either) }
     }
 
     /// Both keys as one, which equals the key of the tuple of both. It is missing if either is.
@@ -105,10 +130,11 @@ impl Extractor {
         let fault = self.fault.clone().or(other.fault.clone());
         let may_be_missing = self.may_be_missing || other.may_be_missing;
         let sources = self.sources.clone();
+        let recipe = self.joint_recipe("and", &other);
         let both = move |request: &Parts| {
             Ok(self.key_of(request)?.zip(other.key_of(request)?).map(Key::from))
         };
-        Self { fault, may_be_missing, sources, ..Self::new(both) }
+        Self { fault, may_be_missing, sources, recipe, ..Self::new(both) }
     }
 
     /// The request's key, for a direct call on the counters that a layer uses. `None` if missing.
@@ -124,14 +150,22 @@ impl Extractor {
     }
 
     fn key_of(&self, request: &Parts) -> Result<Option<Key>, NoPeer> {
-        let mut key = Key::missing();
-        Ok(self.fill(request, &mut key)?.then_some(key))
+        let key = OnceCell::new();
+        self.key_in(&key, request)?;
+        Ok(key.into_inner())
     }
 
-    /// Leaves `key` alone, and returns false, if the request has none.
+    /// The key in `cell`, where it is put first unless it is there already.
     #[inline]
-    pub(crate) fn fill(&self, request: &Parts, key: &mut Key) -> Result<bool, NoPeer> {
-        (self.extract)(request, key)
+    pub(crate) fn key_in<'a>(
+        &self,
+        cell: &'a OnceCell<Key>,
+        request: &Parts,
+    ) -> Result<Option<&'a Key>, NoPeer> {
+        if cell.get().is_none() {
+            (self.extract)(request, cell)?;
+        }
+        Ok(cell.get())
     }
 }
 

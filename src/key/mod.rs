@@ -71,10 +71,11 @@ pub fn header(name: impl AsRef<str>) -> Extractor {
              its own key; use key::client_ip"
         );
     }
+    let settings = name.to_string();
     from_fn(move |request| {
         Some(Key::named(Source::Header, name.as_str(), sole_header(request, &name)?))
     })
-    .with_source(Source::Header)
+    .built_in(Source::Header, &settings)
 }
 
 /// The token of an `Authorization: Bearer` header. It is not verified.
@@ -94,7 +95,7 @@ pub fn bearer_token() -> Extractor {
             scheme.eq_ignore_ascii_case(b"bearer") && token.first()?.is_ascii_whitespace();
         is_bearer.then(|| Key::bearer_token(token.trim_ascii()))
     })
-    .with_source(Source::BearerToken)
+    .built_in(Source::BearerToken, "")
 }
 
 /// A query parameter, percent-decoded. An empty or repeated parameter is a missing key.
@@ -109,12 +110,13 @@ pub fn bearer_token() -> Extractor {
 /// ```
 pub fn query(name: impl Into<String>) -> Extractor {
     let name = name.into();
+    let settings = name.clone();
     from_fn(move |request| {
         let pairs = form_urlencoded::parse(request.uri.query()?.as_bytes());
         let (_, value) = sole(pairs.filter(|(found, _)| *found == name))?;
         (!value.is_empty()).then(|| Key::query(&name, &value))
     })
-    .with_source(Source::Query)
+    .built_in(Source::Query, &settings)
 }
 
 /// What `key` makes of the request's extension of type `T`, such as the account that an
@@ -147,7 +149,7 @@ pub fn method() -> Extractor {
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
         Some(Key::part(Source::Method, method.as_str().as_bytes()))
     })
-    .with_source(Source::Method)
+    .built_in(Source::Method, "")
     .never_missing()
 }
 
@@ -159,7 +161,7 @@ pub fn path() -> Extractor {
         let path = std::borrow::Cow::from(percent_decode_str(whole_path(request)));
         Some(Key::part(Source::Path, &path))
     })
-    .with_source(Source::Path)
+    .built_in(Source::Path, "")
     .never_missing()
 }
 

@@ -44,7 +44,7 @@ pub struct Proxies {
     pub(super) trust: Trust,
     pub(super) header: HeaderName,
     syntax: Syntax,
-    peer_source: Option<PeerSource>,
+    pub(super) peer_source: Option<PeerSource>,
     /// Shared with clones, so that a mistake is logged once however many rules have it.
     warnings: Arc<ProxyWarnings>,
 }

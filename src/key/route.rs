@@ -15,12 +15,13 @@ pub fn matched_route() -> Extractor {
         let route = request.extensions.get::<MatchedPath>()?;
         Some(Key::part(Source::Route, route.as_str().as_bytes()))
     })
-    .with_source(Source::Route)
+    .built_in(Source::Route, "")
 }
 
 /// A parameter of the route, percent-decoded. It is known wherever [`matched_route`] is.
 pub fn path_param(name: impl Into<String>) -> Extractor {
     let name = name.into();
+    let settings = name.clone();
     from_fn(move |request| {
         // axum hands these out only to an extractor, which wants a head that it may change.
         let (mut head, ()) = http::Request::new(()).into_parts();
@@ -29,5 +30,5 @@ pub fn path_param(name: impl Into<String>) -> Extractor {
         let (_, value) = params.iter().find(|(found, _)| *found == name)?;
         Some(Key::named(Source::PathParam, &name, value.as_bytes()))
     })
-    .with_source(Source::PathParam)
+    .built_in(Source::PathParam, &settings)
 }

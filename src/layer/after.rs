@@ -13,13 +13,13 @@ use crate::response::{QuotaHeaders, Renderer, Reported};
 /// It waits in the response's future, which axum copies into a box, so all that is rare is boxed.
 pub(super) struct AfterResponse {
     pub(super) headers: QuotaHeaders,
+    /// The layer's, if it has hooks.
+    renderer: Option<Arc<Renderer>>,
     extras: Option<Box<Extras>>,
 }
 
 #[derive(Default)]
 pub(super) struct Extras {
-    /// The layer's, if it has hooks.
-    renderer: Option<Arc<Renderer>>,
     /// For the hook that renders a denial from its request, in case the handler returns one.
     request: Option<Parts>,
     /// For the hook that writes headers.
@@ -39,23 +39,21 @@ pub(super) struct Finished<B> {
 impl AfterResponse {
     #[inline]
     pub(super) fn new(renderer: &Arc<Renderer>, request: &Parts) -> Self {
-        let extras = renderer.has_hooks().then(|| Extras::for_hooks(renderer, request));
-        Self { headers: QuotaHeaders::empty(renderer.style), extras }
+        Self {
+            headers: QuotaHeaders::empty(renderer.style),
+            renderer: renderer.has_hooks().then(|| renderer.clone()),
+            extras: renderer.denial_response.is_some().then(|| Extras::with_request(request)),
+        }
     }
 
     pub(super) fn extras(&mut self) -> &mut Extras {
         self.extras.get_or_insert_default()
     }
 
-    #[inline]
-    pub(super) fn has_no_extras(&self) -> bool {
-        self.extras.is_none()
-    }
-
     /// Whether the response needs only [`add_headers`](Self::add_headers).
     #[inline]
-    pub(super) fn is_plain<B>(&self, response: &Response<B>) -> bool {
-        self.has_no_extras() && response.extensions().is_empty()
+    pub(super) fn needs_only_headers<B>(&self, response: &Response<B>) -> bool {
+        self.extras.is_none() && response.extensions().is_empty()
     }
 
     #[inline]
@@ -70,10 +68,10 @@ impl AfterResponse {
         &mut self,
         response: Response<B>,
     ) -> (Finished<B>, Option<Box<Counting>>) {
-        let Extras { renderer, request, decision, counting, hold } =
+        let Extras { request, decision, counting, hold } =
             self.extras.take().map(|extras| *extras).unwrap_or_default();
-        let plain = Renderer::without_hooks(self.headers.style);
-        let renderer = renderer.as_deref().unwrap_or(&plain);
+        let default = Renderer::without_hooks(self.headers.style);
+        let renderer = self.renderer.as_deref().unwrap_or(&default);
 
         let (mut head, body) = response.into_parts();
         if let Some(decision) = &decision {
@@ -89,8 +87,7 @@ impl AfterResponse {
 }
 
 impl Extras {
-    fn for_hooks(renderer: &Arc<Renderer>, request: &Parts) -> Box<Self> {
-        let request = renderer.denial_response.as_ref().map(|_| request.clone());
-        Box::new(Self { renderer: Some(renderer.clone()), request, ..Self::default() })
+    fn with_request(request: &Parts) -> Box<Self> {
+        Box::new(Self { request: Some(request.clone()), ..Self::default() })
     }
 }

@@ -7,7 +7,7 @@ use http::{Request, Response, request::Parts};
 use tower_service::Service;
 
 use super::after::AfterResponse;
-use super::screen::Deciding;
+use super::decide::Deciding;
 
 pub(super) struct Deferred<S, B> {
     deciding: Deciding,

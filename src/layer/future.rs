@@ -66,7 +66,7 @@ where
             return self.poll_other_states(cx);
         };
         let mut response = ready!(response.poll(cx))?;
-        if after.is_plain(&response) {
+        if after.needs_only_headers(&response) {
             after.add_headers(&mut response);
             return Poll::Ready(Ok(response.map(ResponseBody::passing)));
         }

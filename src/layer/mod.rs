@@ -7,15 +7,15 @@ mod builder;
 mod config;
 mod count;
 mod counting;
+mod decide;
 mod deferred;
 mod future;
+mod matches;
 mod mistakes;
-mod plain;
 mod replaceable;
 mod routes;
 mod rule;
 mod rules;
-mod screen;
 mod service;
 
 use std::sync::Arc;
@@ -27,13 +27,15 @@ use config::Config;
 pub use count::Count;
 pub use future::ResponseFuture;
 use http::request::Parts;
+use matches::{Matches, Scratch};
 pub use rule::{OnMissingKey, Rule};
-use rules::{Matches, Rules};
+use rules::Rules;
 pub use service::RateLimit;
 use tower_layer::Layer;
 
 use crate::backend::MemoryBackend;
 use crate::clock::{MILLISECOND, SECOND};
+use crate::counter::OwnedCheck;
 use crate::decision::Decision;
 use crate::error::{Error, quoted};
 use crate::key::{self, Extractor};
@@ -205,8 +207,8 @@ impl RateLimitLayer {
     /// # }
     /// ```
     pub async fn explain(&self, request: &Parts) -> Result<Decision, Error> {
-        let (rules, matches) = self.matches(request)?;
-        Ok(self.limiter().peek_checks(&rules.checks(&matches)).await)
+        let checks = self.checks(request, None)?;
+        Ok(self.limiter().peek_checks(checks.iter().map(OwnedCheck::as_check).collect()).await)
     }
 
     /// [Resets](Limiter::reset) every counter that a request with this head would be charged to,
@@ -218,10 +220,9 @@ impl RateLimitLayer {
     ///
     /// As [`explain`](Self::explain), or if the backend fails.
     pub async fn reset(&self, request: &Parts) -> Result<(), Error> {
-        let (rules, matches) = self.matches(request)?;
         let mut result = Ok(());
-        for check in rules.checks(&matches) {
-            result = result.and(self.limiter().reset(check.limit, check.key).await);
+        for check in self.checks(request, None)? {
+            result = result.and(self.limiter().reset(&check.limit, check.key).await);
         }
         result
     }
@@ -257,25 +258,29 @@ impl RateLimitLayer {
     /// # }
     /// ```
     pub async fn reset_rule(&self, name: &str, request: &Parts) -> Result<(), Error> {
-        let rules = self.0.rules.load().clone();
-        let found =
-            rules.find_match(name, request).map_err(|why| Error::invalid(why.to_string()))?;
-        let found = found.ok_or_else(|| {
+        let check = self.checks(request, Some(name))?.pop().ok_or_else(|| {
+            let rules = self.0.rules.load();
             let names = rules.limits().map(|limit| limit.name()).collect::<Vec<_>>().join(", ");
             let name = quoted(name);
             Error::invalid(format!("no rule {name} applies to this request; the rules are {names}"))
         })?;
-        let check = rules.check(&found);
-        self.limiter().reset(check.limit, check.key).await
+        self.limiter().reset(&check.limit, check.key).await
     }
 
-    fn matches(&self, request: &Parts) -> Result<(Arc<Rules>, Matches), Error> {
-        let (rules, mut matches) = (self.0.rules.load().clone(), Matches::new());
-        if !self.0.skips(request) {
-            let found = rules.find_matches(request, &mut matches);
-            found.map_err(|refusal| Error::invalid(refusal.to_string()))?;
+    /// What the rules ask of a request. Given a name, only that rule is asked, even if the layer
+    /// skips the request.
+    fn checks(&self, request: &Parts, name: Option<&str>) -> Result<Vec<OwnedCheck>, Error> {
+        let (rules, scratch) = (self.0.rules.load(), Scratch::default());
+        let mut matches = Matches::default();
+        let is_skipped = name.is_none() && self.0.skips(request);
+        for rule in rules.iter().filter(|_| !is_skipped) {
+            if name.is_none_or(|name| rule.limit.name().eq_ignore_ascii_case(name.trim())) {
+                matches
+                    .add(rule, request, &scratch)
+                    .map_err(|why| Error::invalid(why.to_string()))?;
+            }
         }
-        Ok((rules, matches))
+        Ok(matches.owned_checks())
     }
 }
 

@@ -1,77 +1,54 @@
 //! Rules that can be replaced while requests read them.
 
-use std::ops::Deref;
-use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 
 use arc_swap::{ArcSwap, Guard};
 
-use super::rules::{CheckedRule, Rules};
+use super::rules::Rules;
 use crate::limiter::{Claim, Limiter};
 
-/// Reading a swappable pointer costs as much as a lock, so a layer pays for that only once its
-/// rules have been replaced.
+/// Rules that have been replaced are freed with the last request that uses them.
 pub(super) struct Replaceable {
-    first: Arc<Rules>,
-    replacement: OnceLock<ArcSwap<Rules>>,
+    current: ArcSwap<Rules>,
     claim: Mutex<Claim>,
+    /// Completed without a warning once the layer has been given rules.
     no_rules: Once,
-}
-
-pub(super) enum Loaded<'a> {
-    First(&'a Arc<Rules>),
-    Replacement(Guard<Arc<Rules>>),
 }
 
 impl Replaceable {
     pub(super) fn new(rules: Rules, limiter: &Limiter) -> Self {
-        let claim = Mutex::new(limiter.claim(rules.limits()));
-        Self { first: Arc::new(rules), replacement: OnceLock::new(), claim, no_rules: Once::new() }
-    }
-
-    #[inline]
-    pub(super) fn load(&self) -> Loaded<'_> {
-        match self.replacement.get() {
-            None => Loaded::First(&self.first),
-            Some(replacement) => Loaded::Replacement(replacement.load()),
+        let (claim, no_rules) = (Mutex::new(limiter.claim(rules.limits())), Once::new());
+        if rules.iter().next().is_some() {
+            no_rules.call_once(|| ());
         }
+        Self { current: ArcSwap::from_pointee(rules), claim, no_rules }
     }
 
-    /// The first rules' [plain](Rules::plain) one, until they are replaced.
     #[inline]
-    pub(super) fn plain(&self) -> Option<&CheckedRule> {
-        self.first.plain().filter(|_| self.replacement.get().is_none())
+    pub(super) fn load(&self) -> Guard<Arc<Rules>> {
+        self.current.load()
     }
 
     pub(super) fn replace(&self, rules: Rules, limiter: &Limiter) {
+        // Replacing the rules with none is how a layer is turned off, and is no mistake.
+        self.no_rules.call_once(|| ());
         let mut claim = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
         // The old claim goes first, or a change of quota would clash with it.
         *claim = Claim::default();
         *claim = limiter.claim(rules.limits());
-        self.replacement.get_or_init(|| self.first.clone().into()).store(Arc::new(rules));
+        let replaced = self.current.swap(Arc::new(rules));
+        // Freeing their hooks runs the application's code, which must not be under the lock.
+        drop(claim);
+        drop(replaced);
     }
 
-    /// Replacing the rules with none is how a layer is turned off, and is no mistake.
     pub(super) fn warn_if_never_given_any(&self) {
-        if self.first.limits().next().is_none() && self.replacement.get().is_none() {
-            self.no_rules.call_once(|| {
-                tracing::warn!(
-                    target: "tower_quota",
-                    "a layer with no rules is serving requests, and limits nobody; add a `rule` to \
-                     its builder, or call `replace_rules([])` if it is meant to be off"
-                );
-            });
-        }
-    }
-}
-
-impl Deref for Loaded<'_> {
-    type Target = Arc<Rules>;
-
-    #[inline]
-    fn deref(&self) -> &Arc<Rules> {
-        match self {
-            Self::First(rules) => rules,
-            Self::Replacement(rules) => rules,
-        }
+        self.no_rules.call_once(|| {
+            tracing::warn!(
+                target: "tower_quota",
+                "a layer with no rules is serving requests, and limits nobody; add a `rule` to its \
+                 builder, or call `replace_rules([])` if it is meant to be off"
+            );
+        });
     }
 }

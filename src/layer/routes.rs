@@ -19,10 +19,6 @@ struct Chosen {
 }
 
 impl Routes {
-    pub(super) fn include_all(&self) -> bool {
-        self.0.is_none()
-    }
-
     pub(super) fn add(&mut self, route: &str) {
         let chosen = self.0.get_or_insert_default();
         match router(route.trim()) {

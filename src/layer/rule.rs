@@ -85,29 +85,6 @@ pub(super) struct Options {
     pub(super) max_wait: Micros,
 }
 
-impl Options {
-    /// Whether none is set but the key's. Every field is named, so that a new one must be considered.
-    pub(super) fn are_plain(&self) -> bool {
-        let Self {
-            key: _,
-            on_missing_key: _,
-            routes,
-            conditions,
-            exempt_keys,
-            quota,
-            cost,
-            count,
-            has_receipt,
-            is_metered,
-            max_wait,
-        } = self;
-        let applies_to_all =
-            routes.include_all() && conditions.is_empty() && exempt_keys.is_empty();
-        let settles = count.needs_status() || *has_receipt || *is_metered;
-        applies_to_all && quota.is_none() && cost.is_none() && !settles && *max_wait == 0
-    }
-}
-
 impl Rule {
     /// Charges each request one unit of `quota`, under the key that `key` takes from it.
     ///

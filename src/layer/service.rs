@@ -8,8 +8,8 @@ use tower_service::Service;
 
 use super::after::AfterResponse;
 use super::config::Config;
+use super::decide::{self, Stop};
 use super::deferred::Deferred;
-use super::screen::{self, Stop};
 use super::{ResponseBody, ResponseFuture};
 
 /// The service that a [`RateLimitLayer`](super::RateLimitLayer) makes.
@@ -59,11 +59,11 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.into_parts();
         let mut after = AfterResponse::new(&self.config.renderer, &head);
-        match screen::at_once(&self.config, &mut head, &mut after) {
+        match decide::at_once(&self.config, &mut head, &mut after) {
             Ok(()) => {
                 ResponseFuture::calling(self.inner.call(Request::from_parts(head, body)), after)
             }
-            Err(stop) => self.stop(*stop, head, body),
+            Err(stop) => self.stop(stop, head, body),
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Holding units in flight.
 
-use std::{fmt, slice, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use smallvec::SmallVec;
 
 use super::Limiter;
-use crate::counter::{Check, Grant, Op, Status};
-use crate::decision::{Decision, Denial};
+use crate::counter::{Check, Grant, Status};
+use crate::decision::Denial;
 use crate::identity::{Fingerprint, Key};
 use crate::limit::Limit;
 
@@ -24,7 +24,7 @@ pub struct Hold(
 
 struct Held {
     limiter: Limiter,
-    slots: SmallVec<[HeldUnits; 1]>,
+    counters: SmallVec<[HeldUnits; 1]>,
 }
 
 struct HeldUnits {
@@ -34,23 +34,23 @@ struct HeldUnits {
 }
 
 impl Hold {
-    /// Takes over what an admitted request holds, if anything. It must follow the decision at once,
-    /// before any await or hook, since nothing else would release the units.
+    /// Takes over what an admitted request holds, if anything.
     #[inline]
-    pub(crate) fn new(
+    pub(super) fn new(
         limiter: &Limiter,
         checks: &[Check<'_>],
         statuses: &[Status],
     ) -> Option<Self> {
-        let mut slots = SmallVec::new();
-        for (check, status) in checks.iter().zip(statuses) {
-            if check.holds() > 0 && status.fits {
-                let grant = status.in_flight().grant;
-                slots.push(HeldUnits { counter: check.counter(), units: check.holds(), grant });
-            }
-        }
-        let held = |slots| Arc::new(Held { limiter: limiter.clone(), slots });
-        (!slots.is_empty()).then(|| Self(Some(held(slots))))
+        let holders =
+            checks.iter().zip(statuses).filter(|(check, status)| check.holds() > 0 && status.fits);
+        holders.clone().next()?;
+        let held_by = |(check, status): (&Check<'_>, &Status)| HeldUnits {
+            counter: check.counter(),
+            units: check.holds(),
+            grant: status.in_flight().grant,
+        };
+        let counters = holders.map(held_by).collect();
+        Some(Self(Some(Arc::new(Held { limiter: limiter.clone(), counters }))))
     }
 
     /// A hold on the units of both.
@@ -65,7 +65,7 @@ impl Hold {
 impl Drop for Held {
     fn drop(&mut self) {
         let shared = &*self.limiter.0;
-        for &HeldUnits { counter, units, grant } in &self.slots {
+        for &HeldUnits { counter, units, grant } in &self.counters {
             shared.memory.release(counter, units, grant.generation);
             if let Some(remote) = &shared.remote {
                 remote.counters.release(counter, units, grant);
@@ -117,35 +117,7 @@ impl Limiter {
     /// Releases a unit in flight that it turns out to have taken.
     pub async fn hold(&self, limit: &Limit, key: impl Into<Key>) -> Result<Hold, Denial> {
         let key = key.into();
-        let check = Check::new(limit, &key, 1, Op::admit(1, false));
-        if let Some(hold) = self.hold_if_free(&check) {
-            return Ok(hold);
-        }
-        let checks = slice::from_ref(&check);
-        let status = match self.memory_backend() {
-            Some(memory) => memory.run_one(&check),
-            None => Box::pin(self.ask(checks)).await[0],
-        };
-        let statuses = slice::from_ref(&status);
-        let hold = Hold::new(self, checks, statuses);
-        self.observe(checks, statuses, 0);
-        if status.refuses() {
-            return Err(Denial::new(Decision::new(checks, statuses, 0)));
-        }
-        Ok(hold.unwrap_or(Hold(None)))
-    }
-
-    /// The usual case in memory, which needs a status only if someone watches.
-    #[inline]
-    fn hold_if_free(&self, check: &Check<'_>) -> Option<Hold> {
-        let memory = self.memory_backend().filter(|_| check.quota().is_in_flight())?;
-        let counter = check.counter();
-        let usage = memory.hold_if_free(counter, check.quota().capacity)?;
-        let slots = [HeldUnits { counter, units: 1, grant: usage.grant }].into();
-        let hold = Hold(Some(Arc::new(Held { limiter: self.clone(), slots })));
-        if cfg!(feature = "metrics") || self.0.observer.is_read(true) {
-            self.observe(&[*check], &[memory.status_of_hold(check, usage)], 0);
-        }
-        Some(hold)
+        let checks = [Check::one_unit(limit, &key)];
+        Ok(self.conclude(&checks, &self.ask(&checks).await, 0)?.unwrap_or(Hold(None)))
     }
 }

@@ -39,9 +39,11 @@ impl Mistakes {
     /// ones that never fit.
     #[inline(always)]
     pub(super) fn refuse_unheld(&self, checks: &mut [Check<'_>]) {
-        for check in checks.iter_mut().filter(|check| check.holds() > 0) {
-            check.op = Op::Peek { need: u64::MAX };
-            self.report_unheld(check.limit);
+        for check in checks {
+            if check.holds() > 0 {
+                check.op = Op::Peek { need: u64::MAX };
+                self.report_unheld(check.limit);
+            }
         }
     }
 

@@ -1,24 +1,25 @@
 //! The handle that users call.
 
 mod admission;
+mod asking;
 mod builder;
 mod fallback;
 mod health;
 mod hold;
 mod meter;
-#[cfg(feature = "metrics")]
-mod meters;
 mod mistakes;
 mod observer;
-mod pipeline;
 mod receipt;
 mod remote;
+#[cfg(feature = "metrics")]
+mod series;
 mod synchronous;
 mod waiting;
 
 use std::sync::Arc;
 
 pub use admission::Admission;
+pub(crate) use asking::NeedsBackend;
 pub use builder::LimiterBuilder;
 use futures_util::{StreamExt, stream};
 pub use health::Health;
@@ -27,7 +28,6 @@ pub use meter::Meter;
 pub(crate) use mistakes::Claim;
 use mistakes::Mistakes;
 use observer::Observer;
-pub(crate) use pipeline::Unasked;
 pub use receipt::{Receipt, Settlement};
 use remote::Remote;
 use smallvec::SmallVec;
@@ -108,6 +108,9 @@ impl Limiter {
     /// ```
     pub async fn check(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
         let key = key.into();
+        if self.is_in_memory() {
+            return self.check_in_memory(limit, key);
+        }
         let mut checks = [Check::one_unit(limit, &key)];
         self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
@@ -142,7 +145,8 @@ impl Limiter {
         let mut checks = Check::of_charges(&charges);
         self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
-        self.conclude(&checks, &statuses, 0)
+        self.observe(&checks, &statuses, 0);
+        self.decision(&checks, &statuses, 0)
     }
 
     /// Decides any number of charges, each on its own, and answers in their order. On a shared
@@ -234,12 +238,12 @@ impl Limiter {
     /// Cancelling it has no effect.
     pub async fn peek_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
         let charges = collect(charges);
-        self.peek_checks(&Check::of_charges(&charges)).await
+        self.peek_checks(Check::of_charges(&charges)).await
     }
 
-    pub(crate) async fn peek_checks(&self, checks: &[Check<'_>]) -> Decision {
-        let peeks: Checks<'_> = checks.iter().map(|check| check.peek()).collect();
-        self.decision(&peeks, &self.ask(&peeks).await, 0)
+    pub(crate) async fn peek_checks(&self, mut checks: Checks<'_>) -> Decision {
+        checks.iter_mut().for_each(|check| *check = check.peek());
+        self.decision(&checks, &self.ask(&checks).await, 0)
     }
 
     /// How a key's counter stands on the backend, for a usage page. It charges nothing. Under a calendar

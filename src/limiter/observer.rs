@@ -15,7 +15,7 @@ type Hook = Box<dyn Fn(&Decision) + Send + Sync>;
 pub(super) struct Observer {
     hooks: Vec<Hook>,
     #[cfg(feature = "metrics")]
-    meters: super::meters::Meters,
+    series: super::series::Series,
 }
 
 impl Observer {
@@ -23,57 +23,38 @@ impl Observer {
         self.hooks.push(hook);
     }
 
-    /// Makes a [`Decision`] only if someone will read it.
-    #[inline(always)]
-    pub(super) fn decided(&self, checks: &[Check<'_>], statuses: &[Status], waited: Micros) {
-        self.count(checks, statuses);
-        if self.is_read(statuses.iter().all(|status| status.fits)) {
-            self.report(&Decision::new(checks, statuses, waited));
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn is_read(&self, all_fit: bool) -> bool {
-        !self.hooks.is_empty() || (!all_fit && is_traced())
-    }
-
-    /// For a caller who has made the decision already.
-    pub(super) fn decided_as(
-        &self,
-        decision: &Decision,
-        checks: &[Check<'_>],
-        statuses: &[Status],
-    ) {
-        self.count(checks, statuses);
-        self.report(decision);
-    }
-
+    /// Calls `decision` only if someone will read it.
     #[inline]
     #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
-    fn count(&self, checks: &[Check<'_>], statuses: &[Status]) {
+    pub(super) fn decided(
+        &self,
+        checks: &[Check<'_>],
+        statuses: &[Status],
+        decision: impl FnOnce() -> Decision,
+    ) {
         #[cfg(feature = "metrics")]
-        self.meters.count(checks, statuses);
-    }
-
-    #[inline(always)]
-    pub(super) fn count_one(&self, check: Check<'_>, status: Status) {
-        self.count(&[check], &[status]);
+        self.series.count(checks, statuses);
+        if !self.hooks.is_empty() || (statuses.iter().any(|status| !status.fits) && is_traced()) {
+            self.report(decision);
+        }
     }
 
     #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
     pub(super) fn waited(&self, waited: Micros, is_admitted: bool) {
         #[cfg(feature = "metrics")]
-        super::meters::record_wait(waited, is_admitted);
+        super::series::record_wait(waited, is_admitted);
     }
 
-    pub(super) fn report(&self, decision: &Decision) {
+    #[inline(never)]
+    fn report(&self, decision: impl FnOnce() -> Decision) {
+        let decision = &decision();
         decision.outcomes().iter().filter(|outcome| outcome.is_denied()).for_each(trace_denial);
         self.hooks.iter().for_each(|hook| hook(decision));
     }
 
     pub(super) async fn time_backend(&self, call: impl Future<Output = Answers>) -> Answers {
         #[cfg(feature = "metrics")]
-        let call = super::meters::time(call);
+        let call = super::series::time(call);
         call.await
     }
 }
@@ -84,7 +65,7 @@ pub(super) struct Waiting(());
 impl Waiting {
     pub(super) fn start() -> Self {
         #[cfg(feature = "metrics")]
-        super::meters::add_waiters(1);
+        super::series::add_waiters(1);
         Self(())
     }
 }
@@ -92,7 +73,7 @@ impl Waiting {
 #[cfg(feature = "metrics")]
 impl Drop for Waiting {
     fn drop(&mut self) {
-        super::meters::add_waiters(-1);
+        super::series::add_waiters(-1);
     }
 }
 

@@ -1,8 +1,7 @@
 //! Checks for code that is not async.
 
 use super::{Limiter, collect};
-use crate::backend::Found;
-use crate::counter::{Check, Statuses};
+use crate::counter::{Check, Status, Statuses};
 use crate::decision::Decision;
 use crate::error::Error;
 use crate::identity::Key;
@@ -29,50 +28,22 @@ impl Limiter {
     /// assert_eq!(limiter.check_sync(&log_lines, "disk full")?.remaining(), Some(1));
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    #[inline(always)]
+    #[inline]
     pub fn check_sync(&self, limit: &Limit, key: impl Into<Key>) -> Result<Decision, Error> {
-        let memory = self.memory_backend().ok_or_else(needs_memory)?;
-        let key = key.into();
-        if limit.quota.is_in_flight() {
-            return self.check_unheld(limit, key);
+        match self.is_in_memory() {
+            true => Ok(self.check_in_memory(limit, key.into())),
+            false => Err(needs_memory()),
         }
-        let check = Check::one_unit(limit, &key);
-        let found = memory.find(&check);
-        let Some(position) = found.usual_bucket(&check) else {
-            return self.finish_check_sync(found, limit, key);
-        };
-        let status = memory.apply_to_usual_bucket(found, position, &check);
-        self.0.observer.count_one(check, status);
-        if self.0.observer.is_read(status.fits) {
-            return self.reported(Decision::of_one(limit.name.clone(), key, status));
-        }
-        Ok(Decision::of_one(limit.name.clone(), key, status))
     }
 
-    /// This and the next two return just what `check_sync` does, so that its usual decision is written
-    /// once, where the caller wants it.
-    #[inline(never)]
-    fn finish_check_sync(
-        &self,
-        found: Found<'_>,
-        limit: &Limit,
-        key: Key,
-    ) -> Result<Decision, Error> {
-        let check = Check::one_unit(limit, &key);
-        let status = self.0.memory.apply(found, &check);
-        self.observe_one(check, status);
-        Ok(Decision::of_one(limit.name.clone(), key, status))
-    }
-
-    #[cold]
-    fn check_unheld(&self, limit: &Limit, key: Key) -> Result<Decision, Error> {
-        self.check_all_sync([Charge::new(limit, key)])
-    }
-
-    #[cold]
-    fn reported(&self, decision: Decision) -> Result<Decision, Error> {
-        self.0.observer.report(&decision);
-        Ok(decision)
+    #[inline]
+    pub(super) fn check_in_memory(&self, limit: &Limit, key: Key) -> Decision {
+        let mut checks = [Check::one_unit(limit, &key)];
+        self.0.mistakes.refuse_unheld(&mut checks);
+        let mut statuses = [Status::unanswered(&checks[0])];
+        self.0.memory.answer(&checks, &mut statuses);
+        self.observe(&checks, &statuses, 0);
+        Decision::of_one(limit.name.clone(), key, statuses[0])
     }
 
     /// [`check_all`](Self::check_all) for code that is not async.
@@ -90,11 +61,12 @@ impl Limiter {
         let mut statuses = Statuses::new();
         self.0.mistakes.refuse_unheld(&mut checks);
         // A call of no charges, or of too many, needs no backend.
-        if (1..=MAX_LIMITS).contains(&checks.len()) {
-            self.memory_backend().ok_or_else(needs_memory)?;
+        if (1..=MAX_LIMITS).contains(&checks.len()) && !self.is_in_memory() {
+            return Err(needs_memory());
         }
         self.start(&checks, &mut statuses);
-        Ok(self.conclude(&checks, &statuses, 0))
+        self.observe(&checks, &statuses, 0);
+        Ok(self.decision(&checks, &statuses, 0))
     }
 }
 

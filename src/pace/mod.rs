@@ -3,7 +3,7 @@
 mod upstream;
 
 use std::task::{Context, Poll};
-use std::{future::poll_fn, slice, sync::Arc, time::Duration};
+use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use http::uri::Authority;
@@ -11,7 +11,7 @@ use http::{Request, Response, header::HOST, request::Parts};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::counter::{self, Check, Op};
+use crate::counter::Check;
 use crate::decision::Denial;
 use crate::identity::Key;
 use crate::key::{self, Extractor};
@@ -93,15 +93,10 @@ impl PaceLayer {
     }
 
     async fn wait_for_turn(&self, key: &Key) -> Result<Option<Hold>, Denial> {
-        let check = Check::new(&self.limit, key, 1, Op::admit(1, false));
-        let (checks, max_waits) = (slice::from_ref(&check), [limiter::longest(self.max_wait)]);
-        let (statuses, waited) = self.limiter.ask_waiting(checks, &max_waits).await;
-        if !counter::admits(&statuses) {
-            return Err(Denial::new(self.limiter.conclude(checks, &statuses, waited)));
-        }
-        let hold = Hold::new(&self.limiter, checks, &statuses);
-        self.limiter.observe(checks, &statuses, waited);
-        Ok(hold)
+        let checks = [Check::one_unit(&self.limit, key)];
+        let max_waits = [limiter::longest(self.max_wait)];
+        let (statuses, waited) = self.limiter.ask_waiting(&checks, &max_waits).await;
+        self.limiter.conclude(&checks, &statuses, waited)
     }
 }
 

@@ -78,7 +78,7 @@ impl<'a> Clauses<'a> {
                 "from" => &mut clauses.from,
                 _ => &mut clauses.until,
             };
-            let value = text[start + word.len()..].trim_matches(super::text::is_separator);
+            let value = text[start + word.len()..].trim_matches(is_separator);
             if clause.replace(value.trim_start_matches(['=', ':']).trim()).is_some() {
                 return Err(format!("it says \"{word}\" twice; keep one"));
             }
@@ -159,4 +159,9 @@ fn find_last_word(text: &str, word: &str) -> Option<usize> {
         !text[..start].ends_with(is_in_name) && !text[start + word.len()..].starts_with(is_in_name)
     };
     text.rmatch_indices(word).map(|(start, _)| start).find(stands_alone)
+}
+
+/// What may stand between the clauses of any quota's text.
+pub(super) fn is_separator(c: char) -> bool {
+    c.is_whitespace() || c == ',' || c == ';'
 }

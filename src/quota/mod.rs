@@ -266,12 +266,9 @@ impl Quota {
     }
 
     /// Whether the two are equal once [unanchored](Self::unanchored).
-    #[inline(always)]
-    pub(crate) fn counts_like(&self, other: &Self) -> bool {
-        self.limit == other.limit
-            && self.capacity == other.capacity
-            && self.period == other.period
-            && self.algorithm == other.algorithm
+    #[inline]
+    pub(crate) fn has_amounts_of(&self, other: &Self) -> bool {
+        self.limit == other.limit && self.capacity == other.capacity
     }
 
     /// What one replica allows while the backend is down: its share, rounded up.

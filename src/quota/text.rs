@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use super::calendar_text::{self, Clauses};
+use super::calendar_text::{self, Clauses, is_separator};
 use super::number::Number;
 use super::{Algorithm, Quota};
 use crate::clock::{DAY, HOUR, MILLISECOND, MINUTE, SECOND};
@@ -192,10 +192,6 @@ fn parse_burst(text: &str, quota: Quota) -> Result<u64, String> {
         Number { numerator, denominator: 1 } => Ok(numerator),
         _ => Err(format!("the burst {} is not a whole number", quoted(text))),
     }
-}
-
-pub(super) fn is_separator(c: char) -> bool {
-    c.is_whitespace() || c == ',' || c == ';'
 }
 
 serde_as_text!(Quota);

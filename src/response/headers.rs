@@ -1,6 +1,6 @@
 //! The headers that tell a client how its quota stands.
 
-use std::{cmp::Reverse, iter};
+use std::cmp::Reverse;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -53,14 +53,6 @@ impl QuotaHeaders {
     ) {
         if self.style != HeaderStyle::None {
             self.fill(rules);
-        }
-    }
-
-    /// Takes the status by value, so that it need be in memory only if there are headers.
-    #[inline(always)]
-    pub(crate) fn describe_one(&mut self, name: &Name, status: Status) {
-        if self.style != HeaderStyle::None {
-            self.fill(iter::once((name, &{ status })));
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 #[repr(align(64))]
 pub(super) struct Budget {
     max_keys: usize,
-    spare_places: AtomicUsize,
+    vacancies: AtomicUsize,
     log_entries: AtomicUsize,
     max_log_entries: usize,
     evictions: AtomicU64,
@@ -17,16 +17,16 @@ impl Budget {
     pub(super) fn new(max_keys: usize, max_log_entries: usize) -> Self {
         Self {
             max_keys,
-            spare_places: max_keys.into(),
+            vacancies: max_keys.into(),
             log_entries: 0.into(),
             max_log_entries,
             evictions: 0.into(),
         }
     }
 
-    /// The counters that have a place.
+    /// The counters that count against the cap.
     pub(super) fn keys(&self) -> usize {
-        self.max_keys.saturating_sub(self.spare_places.load(Relaxed))
+        self.max_keys.saturating_sub(self.vacancies.load(Relaxed))
     }
 
     /// How many of the newest counters cannot be evicted. A twentieth of the cap is promised, and
@@ -36,15 +36,15 @@ impl Budget {
     }
 
     pub(super) fn is_nearly_full(&self) -> bool {
-        self.spare_places.load(Relaxed) <= self.probation_length()
+        self.vacancies.load(Relaxed) <= self.probation_length()
     }
 
-    pub(super) fn claim_place(&self) -> bool {
-        self.spare_places.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).is_ok()
+    pub(super) fn take_vacancy(&self) -> bool {
+        self.vacancies.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).is_ok()
     }
 
-    pub(super) fn release_place(&self) {
-        self.spare_places.fetch_add(1, Relaxed);
+    pub(super) fn add_vacancy(&self) {
+        self.vacancies.fetch_add(1, Relaxed);
     }
 
     pub(super) fn has_room_in_logs(&self) -> bool {

@@ -6,11 +6,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use super::eviction::Newcomer;
-use super::shard::Shard;
-use super::storage::{Arguments, Judged};
-use crate::clock::Micros;
-use crate::counter::{Check, Grant, InFlight, Op};
+use crate::counter::{Grant, InFlight};
 use crate::identity::Fingerprint;
 
 /// A map that has emptied keeps this much room.
@@ -47,6 +43,10 @@ impl Holds {
         InFlight { used: count.units, has_taken: true, grant, ..InFlight::default() }
     }
 
+    pub(super) fn forget(&mut self, counter: Fingerprint) {
+        self.counts.remove(&counter);
+    }
+
     #[inline]
     pub(super) fn release(&mut self, counter: Fingerprint, units: u64, generation: u32) {
         match self.counts.entry(counter) {
@@ -60,53 +60,5 @@ impl Holds {
         if self.counts.is_empty() && self.counts.capacity() > 2 * SPARE_ENTRIES {
             self.counts.shrink_to(SPARE_ENTRIES);
         }
-    }
-}
-
-impl Shard {
-    #[inline]
-    pub(super) fn fits_in_flight(
-        &mut self,
-        check: &Check<'_>,
-        counter: Fingerprint,
-        now: Micros,
-    ) -> bool {
-        let need = check.op.need();
-        let has_room = self.holds.used(counter).saturating_add(need) <= check.quota().capacity;
-        need == 0 || (has_room && self.fits_in_table(check, counter, now))
-    }
-
-    /// Applies a check under a quota in flight. A [`Newcomer`] is as from [`create`](Self::create).
-    #[inline]
-    pub(super) fn apply_in_flight(&mut self, arguments: Arguments<'_>) -> Option<Newcomer> {
-        let Arguments { check, judged, now, budget, status } = arguments;
-        let counter = check.counter();
-        let (fits, admitted) = match judged {
-            Judged::Alone => (self.fits_in_flight(check, counter, now), true),
-            Judged::Together { fits, admitted } => (fits, admitted),
-        };
-        status.now = now;
-
-        // As a part of a denied request, the check can lock the table's counter but not charge it.
-        let judged = Judged::Together { fits, admitted: false };
-        let arguments = Arguments { check, judged, now, budget, status };
-        let may_lock = matches!(check.op, Op::Pause { .. }) || (!fits && check.lockout() > 0);
-        let mut newcomer = None;
-        match self.table.find(counter) {
-            Some(position) => self.update(position, arguments),
-            None if may_lock => newcomer = self.create(arguments),
-            None => {}
-        }
-
-        if check.op == Op::Reset {
-            self.holds.counts.remove(&counter);
-        }
-        let usage = match check.op.take() {
-            units @ 1.. if fits && admitted => self.holds.take(counter, units),
-            _ => InFlight { used: self.holds.used(counter), ..InFlight::default() },
-        };
-        let wait_millis = check.limit.in_flight_wait_millis;
-        status.answer_in_flight(fits, InFlight { wait_millis, ..usage });
-        newcomer
     }
 }

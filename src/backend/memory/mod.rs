@@ -1,7 +1,7 @@
 //! Counters in this process's memory.
 //!
-//! A check locks its counter's [`shard`], finds its [`slot`] in that shard's [`table`], and has
-//! [`storage`] unpack it, apply the check and pack it again. [`counters`] does that for a request.
+//! [`counters`] locks a request's [`shards`]. Each check then finds its [`slot`] in its [`shard`]'s
+//! [`table`], and has [`storage`] unpack it, apply the check and pack it again.
 
 mod budget;
 mod counters;
@@ -9,13 +9,15 @@ mod eviction;
 mod holds;
 mod packed;
 mod pool;
+mod probation;
 mod quotas;
 mod shard;
+mod shards;
 mod slot;
 mod storage;
 mod table;
 
-pub(crate) use counters::{Found, MemoryCounters};
+pub(crate) use counters::MemoryCounters;
 
 use super::{Backend, Built, Counters, IntoCounters};
 use crate::clock::Clock;

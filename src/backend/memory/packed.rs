@@ -1,4 +1,4 @@
-//! Each algorithm's usage as one 128-bit number, whose high half is 0 under any usual quota.
+//! Each algorithm's usage as one 128-bit number, whose high half is 0 under all but huge quotas.
 
 use crate::clock::{HOUR, Micros, SECOND};
 use crate::counter::{CalendarWindow, Chargeable, FixedWindow, SlidingWindow, TokenBucket};
@@ -6,7 +6,7 @@ use crate::quota::{Quota, Window};
 
 /// What a slot keeps beside the packed number, and so need not be packed.
 #[derive(Clone, Copy)]
-pub(super) struct Beside<'a> {
+pub(super) struct SlotFields<'a> {
     /// The quota of the last charge.
     pub(super) quota: &'a Quota,
     pub(super) written: Micros,
@@ -15,11 +15,11 @@ pub(super) struct Beside<'a> {
 }
 
 pub(super) trait Packed: Chargeable {
-    fn unpack(number: u128, beside: Beside<'_>) -> Self;
+    fn unpack(number: u128, fields: SlotFields<'_>) -> Self;
 
     fn pack(&self, period: Micros, written: Micros) -> u128;
 
-    /// What [`Beside::total`] must give back, while a receipt may need it.
+    /// What [`SlotFields::total`] must give back, while a receipt may need it.
     #[inline]
     fn total(&self) -> u64 {
         0
@@ -28,7 +28,7 @@ pub(super) trait Packed: Chargeable {
 
 impl Packed for TokenBucket {
     #[inline]
-    fn unpack(level: u128, Beside { quota, total, .. }: Beside<'_>) -> Self {
+    fn unpack(level: u128, SlotFields { quota, total, .. }: SlotFields<'_>) -> Self {
         Self { level, limit: quota.limit, total }
     }
 
@@ -46,7 +46,7 @@ impl Packed for TokenBucket {
 /// The units used, and below them the time from the last write to the window's end.
 impl Packed for FixedWindow {
     #[inline]
-    fn unpack(number: u128, Beside { quota, written, .. }: Beside<'_>) -> Self {
+    fn unpack(number: u128, SlotFields { quota, written, .. }: SlotFields<'_>) -> Self {
         let time_bits = bits_of(quota.period);
         let time_left = number as u64 & ((1 << time_bits) - 1);
         Self { end: written + time_left, used: (number >> time_bits) as u64 }
@@ -67,7 +67,7 @@ fn bits_of(period: Micros) -> u32 {
 /// The low 32 bits of both counts in the low half, and their high 32 bits in the high half.
 impl Packed for SlidingWindow {
     #[inline]
-    fn unpack(number: u128, _: Beside<'_>) -> Self {
+    fn unpack(number: u128, _: SlotFields<'_>) -> Self {
         let quarter = |index: u32| u64::from((number >> (32 * index)) as u32);
         Self { previous: quarter(3) << 32 | quarter(1), current: quarter(2) << 32 | quarter(0) }
     }
@@ -89,7 +89,7 @@ const USED: Bits = Bits { low: 25, high: 26 };
 /// The time from the last write to the window's end, the window's length, and the units used.
 impl Packed for CalendarWindow {
     #[inline]
-    fn unpack(number: u128, Beside { written, .. }: Beside<'_>) -> Self {
+    fn unpack(number: u128, SlotFields { written, .. }: SlotFields<'_>) -> Self {
         let mut halves = Halves { low: number as u64, high: (number >> 64) as u64 };
         let end = (written / SECOND + halves.pop(SECONDS_LEFT)) * SECOND;
         let length = halves.pop(HOURS_LONG) * HOUR + halves.pop(ODD_SECONDS_LONG) * SECOND;

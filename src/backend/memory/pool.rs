@@ -1,20 +1,12 @@
 //! Values that a slot refers to by a small number.
 
-use std::num::NonZeroU16;
 use std::ops::{Index, IndexMut};
 
-/// The most values in a pool, and so the most counters in a shard.
-pub(super) const MAX_HANDLES: usize = u16::MAX as usize;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Handle(pub(super) NonZeroU16);
-
-impl Handle {
-    #[inline]
-    fn index(self) -> usize {
-        usize::from(self.0.get()) - 1
-    }
-}
+/// It has room for every counter of a backend, so a shard never runs out of handles. It is packed so
+/// that a slot can hold one beside a tag.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(Rust, packed)]
+pub(super) struct Handle(pub(super) u32);
 
 /// Unlike the `slab` crate's, it adds no tag to a value and does not double, which together would
 /// cost a key with a receipt a third more.
@@ -34,11 +26,10 @@ impl<T> Pool<T> {
             self.values.reserve_exact(self.values.len() / 8 + 1);
         }
         self.values.push(value);
-        let number = u16::try_from(self.values.len()).ok().and_then(NonZeroU16::new);
-        Handle(number.expect("a shard holds fewer counters than there are handles"))
+        Handle(u32::try_from(self.values.len() - 1).expect("the cap on counters is far lower"))
     }
 
-    /// The value stays until its place is used again, so empty one that holds memory first.
+    /// The value stays until its handle is used again, so empty one that holds memory first.
     pub(super) fn remove(&mut self, handle: Handle) {
         self.free.push(handle);
         if self.free.len() == self.values.len() {
@@ -63,13 +54,13 @@ impl<T> Index<Handle> for Pool<T> {
 
     #[inline]
     fn index(&self, handle: Handle) -> &T {
-        &self.values[handle.index()]
+        &self.values[handle.0 as usize]
     }
 }
 
 impl<T> IndexMut<Handle> for Pool<T> {
     #[inline]
     fn index_mut(&mut self, handle: Handle) -> &mut T {
-        &mut self.values[handle.index()]
+        &mut self.values[handle.0 as usize]
     }
 }

@@ -17,27 +17,34 @@ pub(super) struct Slot {
     pub(super) written: Micros,
     /// The low half of the [packed](super::packed::Packed) usage, or a log's handle.
     pub(super) word: u64,
-    /// The quota of the last charge. Only an empty slot has none.
-    pub(super) quota: Option<Handle>,
-    pub(super) extension: Option<Handle>,
+    pub(super) rest: Rest,
     /// Set while the counter is too new to be evicted, to the mark in its [`Newcomer`].
     ///
-    /// [`Newcomer`]: super::eviction::Newcomer
+    /// [`Newcomer`]: super::probation::Newcomer
     pub(super) newcomer_mark: Option<NonZeroU8>,
+}
+
+/// Where the rest of a counter is.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) enum Rest {
+    #[default]
+    Empty,
+    /// It has only a quota, and the rest of its [`Extension`] is zero.
+    Quota(Handle),
+    Extension(Handle),
 }
 
 const _: () = assert!(size_of::<Slot>() == 32, "the documented size of a key depends on this");
 
 impl Slot {
-    /// An empty slot that, once it has a quota, is `counter`'s.
-    pub(super) fn new(counter: Fingerprint, now: Micros) -> Self {
-        let [hash, rest] = counter.0;
-        Self { hash, check_bits: rest as u16, written: now, ..Self::default() }
+    pub(super) fn new(counter: Fingerprint, rest: Rest, now: Micros) -> Self {
+        let [hash, more] = counter.0;
+        Self { hash, check_bits: more as u16, written: now, rest, ..Self::default() }
     }
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.quota.is_none()
+        matches!(self.rest, Rest::Empty)
     }
 
     #[inline]
@@ -46,9 +53,11 @@ impl Slot {
     }
 }
 
-/// The rest of a counter, which is all zero until a receipt, a lockout or a huge quota touches it.
+/// The rest of a counter. It is stored only once a receipt, a lockout or a huge quota touches it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Extension {
+    /// The quota of the last charge.
+    pub(super) quota: Handle,
     /// The high half of the packed usage.
     pub(super) high_word: u64,
     pub(super) locked_until: Micros,

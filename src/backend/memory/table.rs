@@ -15,12 +15,8 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub(super) fn len(&self) -> usize {
-        self.len
-    }
-
     /// The position of the counter's slot.
-    #[inline(always)]
+    #[inline]
     pub(super) fn find(&self, counter: Fingerprint) -> Option<usize> {
         let mut position = self.home(counter.0[0]);
         loop {
@@ -38,7 +34,7 @@ impl Table {
         if self.len * 4 > self.slots.len() * 3 {
             self.resize(self.slots.len() * 5 / 4);
         }
-        self.place(slot);
+        self.put(slot);
     }
 
     /// Takes a slot out, and moves later ones back so that no probe stops short at the gap.
@@ -80,7 +76,7 @@ impl Table {
         if from <= to { to - from } else { to + self.slots.len() - from }
     }
 
-    fn place(&mut self, slot: Slot) {
+    fn put(&mut self, slot: Slot) {
         let mut position = self.home(slot.hash);
         while !self.slots[position].is_empty() {
             position = self.after(position);
@@ -91,16 +87,16 @@ impl Table {
     fn resize(&mut self, slots: usize) {
         let empty = vec![Slot::default(); slots.max(MIN_SLOTS)].into();
         let old = std::mem::replace(&mut self.slots, empty);
-        old.iter().filter(|slot| !slot.is_empty()).for_each(|&slot| self.place(slot));
+        old.iter().filter(|slot| !slot.is_empty()).for_each(|&slot| self.put(slot));
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
-    use std::num::NonZeroU16;
 
     use super::super::pool::Handle;
+    use super::super::slot::Rest;
     use super::*;
 
     #[test]
@@ -120,13 +116,12 @@ mod tests {
                     table.shrink_if_sparse();
                 }
                 None if is_filling => {
-                    let quota = Some(Handle(NonZeroU16::MIN));
-                    table.insert(Slot { quota, ..Slot::new(counter, 0) });
+                    table.insert(Slot::new(counter, Rest::Quota(Handle(0)), 0));
                     set.insert(counter);
                 }
                 _ => {}
             }
-            assert_eq!(table.len(), set.len());
+            assert_eq!(table.len, set.len());
         }
     }
 }

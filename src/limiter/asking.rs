@@ -3,7 +3,6 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{Admission, Hold, Limiter, fallback};
-use crate::backend::MemoryCounters;
 use crate::clock::Micros;
 use crate::counter::{self, Check, Status, Statuses};
 use crate::decision::{Decision, Denial};
@@ -11,7 +10,7 @@ use crate::error::Error;
 use crate::limit::MAX_LIMITS;
 
 /// Checks that only a remote backend can answer.
-pub(crate) struct Unasked(());
+pub(crate) struct NeedsBackend(());
 
 impl Limiter {
     /// Judges the checks together, applies them, and returns a status for each.
@@ -20,76 +19,80 @@ impl Limiter {
         match self.start(checks, &mut statuses) {
             None => statuses,
             // Boxed, so that the future of a memory check stays small.
-            Some(unasked) => Box::pin(self.finish(checks, unasked)).await,
+            Some(needs_backend) => Box::pin(self.finish(checks, needs_backend)).await,
         }
     }
 
     /// Answers from what this process knows: the memory backend, or a remote one's recent denials.
     /// If that is not enough, it leaves `statuses` empty and returns what [`Self::finish`] needs.
-    #[inline(always)]
-    pub(crate) fn start(&self, checks: &[Check<'_>], statuses: &mut Statuses) -> Option<Unasked> {
+    #[inline]
+    pub(crate) fn start(
+        &self,
+        checks: &[Check<'_>],
+        statuses: &mut Statuses,
+    ) -> Option<NeedsBackend> {
         match &self.0.remote {
             _ if !(1..=MAX_LIMITS).contains(&checks.len()) => self.refuse_all(checks, statuses),
             None => self.0.memory.run(checks, statuses),
-            Some(remote) => return (!remote.recall(checks, statuses)).then_some(Unasked(())),
+            Some(remote) => return (!remote.recall(checks, statuses)).then_some(NeedsBackend(())),
         }
         None
     }
 
-    /// The memory backend, which answers at once, unless the backend is remote.
+    /// Whether the backend is the memory backend, which answers at once.
     #[inline]
-    pub(crate) fn memory_backend(&self) -> Option<&MemoryCounters> {
-        self.0.remote.is_none().then_some(&self.0.memory)
+    pub(crate) fn is_in_memory(&self) -> bool {
+        self.0.remote.is_none()
+    }
+
+    /// Whether a request that may wait must queue without asking, so as to pass nobody.
+    #[inline]
+    pub(crate) fn has_waiters_ahead(&self) -> bool {
+        self.0.queues.len() > 0
     }
 
     /// Asks the remote backend, and the failure policy for whatever that does not answer.
-    pub(crate) async fn finish(&self, checks: &[Check<'_>], _: Unasked) -> Statuses {
+    pub(crate) async fn finish(&self, checks: &[Check<'_>], _: NeedsBackend) -> Statuses {
         let remote =
             self.0.remote.as_ref().expect("only a remote backend leaves checks unanswered");
         remote.decide(checks, &self.0.memory, &self.0.observer).await
     }
 
     /// Tells the metrics, the log and the hooks of a decision.
-    #[inline(always)]
-    pub(crate) fn observe(&self, checks: &[Check<'_>], statuses: &[Status], waited: Micros) {
-        self.0.observer.decided(checks, statuses, waited);
+    #[inline]
+    pub(super) fn observe(&self, checks: &[Check<'_>], statuses: &[Status], waited: Micros) {
+        self.0.observer.decided(checks, statuses, move || self.decision(checks, statuses, waited));
     }
 
-    /// [`observe`](Self::observe), with no slices to keep the two in memory while nobody watches.
-    #[inline(always)]
-    pub(crate) fn observe_one(&self, check: Check<'_>, status: Status) {
-        if cfg!(feature = "metrics") || self.0.observer.is_read(status.fits) {
-            self.observe(&[check], &[status], 0);
-        }
-    }
-
-    /// [Observes](Self::observe) a decision, and returns it.
+    /// Ends every request that can hold units: [observes](Self::observe) its decision, and returns
+    /// what it holds or its denial.
     #[inline]
     pub(crate) fn conclude(
         &self,
         checks: &[Check<'_>],
         statuses: &[Status],
         waited: Micros,
-    ) -> Decision {
-        let decision = self.decision(checks, statuses, waited);
-        self.0.observer.decided_as(&decision, checks, statuses);
-        decision
+    ) -> Result<Option<Hold>, Denial> {
+        let is_admitted = counter::admits(statuses);
+        // Before any hook runs, since nothing else would release the units if one panicked.
+        let hold = if is_admitted { Hold::new(self, checks, statuses) } else { None };
+        self.observe(checks, statuses, waited);
+        if is_admitted {
+            Ok(hold)
+        } else {
+            Err(Denial::new(self.decision(checks, statuses, waited)))
+        }
     }
 
-    /// [Observes](Self::observe) a decision, and returns its receipts or its denial.
+    /// [Concludes](Self::conclude) a request, and issues its receipts.
     pub(super) fn admission(
         &self,
         checks: &[Check<'_>],
         statuses: &[Status],
         waited: Micros,
     ) -> Result<Admission, Denial> {
-        if !counter::admits(statuses) {
-            return Err(Denial::new(self.conclude(checks, statuses, waited)));
-        }
-        let hold = Hold::new(self, checks, statuses);
-        let admission = Admission::new(self, checks, statuses, waited, None, hold);
-        self.0.observer.decided_as(admission.decision(), checks, statuses);
-        Ok(admission)
+        let hold = self.conclude(checks, statuses, waited)?;
+        Ok(Admission::new(self, checks, statuses, waited, None, hold))
     }
 
     /// Resets or pauses a counter, on the backend and in the fallback.

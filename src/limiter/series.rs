@@ -24,18 +24,18 @@ enum Event {
     Fallback,
 }
 
-pub(super) struct Meters {
-    series: Cache<(Name, Event), Arc<Key>>,
+pub(super) struct Series {
+    names: Cache<(Name, Event), Arc<Key>>,
     described: Once,
 }
 
-impl Default for Meters {
+impl Default for Series {
     fn default() -> Self {
-        Self { series: Cache::new(KEPT_SERIES), described: Once::new() }
+        Self { names: Cache::new(KEPT_SERIES), described: Once::new() }
     }
 }
 
-impl Meters {
+impl Series {
     pub(super) fn count(&self, checks: &[Check<'_>], statuses: &[Status]) {
         let admitted = counter::admits(statuses);
         for (check, status) in checks.iter().zip(statuses) {
@@ -55,7 +55,7 @@ impl Meters {
 
     fn increment(&self, name: &Name, event: Event) {
         let wanted = (name.clone(), event);
-        let series = self.series.get(&wanted).unwrap_or_else(|| {
+        let series = self.names.get(&wanted).unwrap_or_else(|| {
             // Not as the limiter is built, since the recorder may be installed later.
             self.described.call_once(metric::describe_all);
             let limit = Label::new("limit", name.as_str().to_owned());
@@ -65,7 +65,7 @@ impl Meters {
                 }
                 Event::Fallback => Key::from_parts(metric::FALLBACKS, vec![limit]),
             });
-            self.series.insert(wanted, series.clone());
+            self.names.insert(wanted, series.clone());
             series
         });
         metrics::with_recorder(|recorder| {

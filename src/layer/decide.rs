@@ -1,0 +1,155 @@
+//! A request's way from its head, through the rules and the limiter, to what happens to it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{Response, request::Parts};
+
+use super::after::AfterResponse;
+use super::config::Config;
+use super::counting::{Counted, Counting};
+use super::matches::{Matches, RuleSet, Scratch};
+use super::rules::{CheckedRule, Rules};
+use crate::clock::Micros;
+use crate::counter::{self, Check, Checks, OwnedCheck, Status, Statuses};
+use crate::decision::Decision;
+use crate::limiter::{Admission, Hold, NeedsBackend};
+use crate::response::{self, Cause, Refusal};
+
+/// Why a request cannot go to the inner service at once.
+pub(super) enum Stop {
+    Refused(Refusal),
+    Undecided(Undecided),
+}
+
+/// A request that a remote backend must decide, or that may have to wait.
+pub(super) struct Undecided {
+    rules: Arc<Rules>,
+    matched: RuleSet,
+    checks: Vec<OwnedCheck>,
+    /// `None` if it may wait.
+    needs_backend: Option<NeedsBackend>,
+}
+
+pub(super) type Deciding = BoxFuture<'static, Result<(Parts, AfterResponse), Response<Bytes>>>;
+
+/// Admits the request and fills in `after`, if that takes no waiting.
+pub(super) fn at_once(
+    config: &Config,
+    request: &mut Parts,
+    after: &mut AfterResponse,
+) -> Result<(), Stop> {
+    if config.skips(request) {
+        return Ok(());
+    }
+    let (limiter, rules) = (&config.limiter, config.rules.load());
+    let scratch = Scratch::default();
+    let mut matches = Matches::default();
+    for rule in rules.iter() {
+        matches.add(rule, request, &scratch).map_err(Stop::Refused)?;
+    }
+    let (checks, matched, may_wait) = (&matches.checks[..], matches.rules, matches.may_wait);
+    if checks.is_empty() {
+        config.rules.warn_if_never_given_any();
+        return Ok(());
+    }
+
+    let mut needs_backend = None;
+    if !may_wait || (limiter.is_in_memory() && !limiter.has_waiters_ahead()) {
+        let mut statuses = Statuses::new();
+        needs_backend = limiter.start(checks, &mut statuses);
+        if needs_backend.is_none() && (!may_wait || counter::admits(&statuses)) {
+            let answered =
+                Answered { rules: &rules, matched, checks, statuses: &statuses, waited: 0 };
+            return answered.conclude(config, request, after).map_err(Stop::Refused);
+        }
+    }
+    let (rules, checks) = (rules.clone(), matches.owned_checks());
+    Err(Stop::Undecided(Undecided { rules, matched, checks, needs_backend }))
+}
+
+impl Undecided {
+    pub(super) fn may_wait(&self) -> bool {
+        self.needs_backend.is_none()
+    }
+
+    pub(super) fn decide(self, config: Arc<Config>, mut request: Parts) -> Deciding {
+        Box::pin(async move {
+            let (rules, matched) = (&*self.rules, self.matched);
+            let checks: Checks<'_> = self.checks.iter().map(OwnedCheck::as_check).collect();
+            let (statuses, waited) = match self.needs_backend {
+                Some(needs_backend) => (config.limiter.finish(&checks, needs_backend).await, 0),
+                None => {
+                    let timeout = response::grpc_timeout(&request.headers).unwrap_or(Micros::MAX);
+                    let max_wait = |rule: &CheckedRule| rule.options.max_wait.min(timeout);
+                    let max_waits: Vec<_> = matched.of(rules).map(max_wait).collect();
+                    let (statuses, waited) =
+                        Box::pin(config.limiter.ask_waiting(&checks, &max_waits)).await;
+                    (statuses.into(), waited)
+                }
+            };
+            let mut after = AfterResponse::new(&config.renderer, &request);
+            let answered =
+                Answered { rules, matched, checks: &checks, statuses: &statuses, waited };
+            match answered.conclude(&config, &mut request, &mut after) {
+                Ok(()) => Ok((request, after)),
+                Err(refusal) => Err(config.renderer.refuse(&refusal, &request)),
+            }
+        })
+    }
+}
+
+/// The rules that apply to a request, the check that each makes, and the status that each got.
+#[derive(Clone, Copy)]
+struct Answered<'a> {
+    rules: &'a Rules,
+    matched: RuleSet,
+    checks: &'a [Check<'a>],
+    statuses: &'a [Status],
+    waited: Micros,
+}
+
+impl Answered<'_> {
+    #[inline(always)]
+    fn conclude(
+        self,
+        config: &Config,
+        request: &mut Parts,
+        after: &mut AfterResponse,
+    ) -> Result<(), Refusal> {
+        let Self { checks, statuses, waited, .. } = self;
+        let concluded = config.limiter.conclude(checks, statuses, waited);
+        if let Some(hold) = concluded.map_err(|denial| Refusal(Cause::Denied(denial)))? {
+            // The response keeps the units in flight, and the handler may keep them longer.
+            after.extras().hold = Some(hold.clone());
+            let outer = request.extensions.remove::<Hold>();
+            request.extensions.insert(hold.and(outer));
+        }
+        after.headers.describe(checks.iter().map(|check| &check.limit.name).zip(statuses));
+        if config.renderer.headers_from.is_some() {
+            after.extras().decision = Some(Decision::new(checks, statuses, waited));
+        }
+        if checks.iter().any(|check| check.wants_receipt)
+            && let Some(counting) = self.issue_receipts(config, request)
+        {
+            after.extras().counting = Some(counting);
+        }
+        Ok(())
+    }
+
+    /// Hands the receipts to the handler, and to the rules that count by status.
+    #[inline(never)]
+    fn issue_receipts(self, config: &Config, request: &mut Parts) -> Option<Box<Counting>> {
+        let outer = request.extensions.get::<Admission>().cloned();
+        let admission =
+            Admission::new(&config.limiter, self.checks, self.statuses, self.waited, outer, None);
+        let rules = self.matched.of(self.rules);
+        if rules.clone().any(|rule| rule.options.has_receipt) {
+            request.extensions.insert(admission.clone());
+        }
+        let by_status = rules.enumerate().filter(|(_, rule)| rule.options.count.needs_status());
+        let counted: Vec<_> = by_status.map(|(index, rule)| Counted::new(index, rule)).collect();
+        (!counted.is_empty()).then(|| Box::new(Counting::new(admission, counted)))
+    }
+}

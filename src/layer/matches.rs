@@ -1,0 +1,142 @@
+//! What a layer's rules make of a request.
+
+use std::cell::OnceCell;
+use std::sync::LazyLock;
+
+use http::request::Parts;
+
+use super::rules::{CheckedRule, Rules};
+use super::{Allowance, OnMissingKey};
+use crate::counter::{Check, Checks, Op, OwnedCheck};
+use crate::identity::Key;
+use crate::key::NoPeer;
+use crate::limit::{Limit, MAX_LIMITS};
+use crate::response::{Cause, Refusal};
+
+/// The rules that apply to a request, and the check that each makes.
+#[derive(Default)]
+pub(super) struct Matches<'a> {
+    pub(super) rules: RuleSet,
+    pub(super) checks: Checks<'a>,
+    /// Whether any of the rules has a longest wait.
+    pub(super) may_wait: bool,
+}
+
+/// A bit for each of a layer's rules, by its position.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RuleSet(u64);
+
+const _: () = assert!(MAX_LIMITS <= u64::BITS as usize);
+
+/// What a request's checks borrow.
+#[derive(Default)]
+pub(super) struct Scratch {
+    /// By extractor.
+    keys: Cells<Key>,
+    /// By check: its rule's limit under this request's own quota.
+    limits: Cells<Limit>,
+}
+
+/// Each can be filled while others are borrowed. A request that needs few allocates nothing.
+struct Cells<T> {
+    first: [OnceCell<T>; 4],
+    others: OnceCell<Box<[OnceCell<T>]>>,
+}
+
+impl<'a> Matches<'a> {
+    /// Runs the rule's hooks, and adds its check if it applies.
+    #[inline(always)]
+    pub(super) fn add(
+        &mut self,
+        rule: &'a CheckedRule,
+        request: &Parts,
+        scratch: &'a Scratch,
+    ) -> Result<(), Refusal> {
+        let CheckedRule { limit, options, mistakes, .. } = rule;
+        if !options.routes.include(request) || !options.conditions.iter().all(|it| it(request)) {
+            return Ok(());
+        }
+        let key = match options.key.key_in(scratch.keys.at(rule.extractor), request) {
+            Ok(Some(key)) => {
+                mistakes.saw_key();
+                key
+            }
+            found => match stand_in_key(rule, found.err(), request)? {
+                Some(key) => key,
+                None => return Ok(()),
+            },
+        };
+        if !options.exempt_keys.is_empty() && options.exempt_keys.contains(key) {
+            return Ok(());
+        }
+        let limit = match options.quota.as_ref().map(|hook| hook(request, key)) {
+            None | Some(Allowance::Default) => limit,
+            Some(Allowance::Quota(own)) => {
+                scratch.limits.at(self.checks.len()).get_or_init(|| limit.clone().with_quota(own))
+            }
+            Some(Allowance::Unlimited) => return Ok(()),
+        };
+        let cost = options.cost.as_ref().map_or(1, |hook| hook(request));
+        let afterwards = options.count.afterwards && !limit.quota.is_in_flight();
+        let op = Op::admit(cost, afterwards).estimated(options.is_metered);
+        // A denial that may be waited out is no denial yet, and starts no lockout.
+        let op = op.locking(options.max_wait == 0 || limit.shadow);
+        let wants_receipt = options.has_receipt || options.count.needs_status();
+        self.checks.push(Check { wants_receipt, ..Check::new(limit, key, cost, op) });
+        self.rules.0 |= 1 << rule.position;
+        self.may_wait |= options.max_wait > 0;
+        Ok(())
+    }
+
+    /// The checks, to be asked later. The queues decide for themselves when a lockout starts.
+    pub(super) fn owned_checks(&self) -> Vec<OwnedCheck> {
+        self.checks.iter().map(|check| check.with_op(check.op.locking(true)).into_owned()).collect()
+    }
+}
+
+/// What counts a request in which the rule found no key. `None` if the rule then does not apply.
+#[inline(never)]
+fn stand_in_key(
+    rule: &CheckedRule,
+    fault: Option<NoPeer>,
+    request: &Parts,
+) -> Result<Option<&'static Key>, Refusal> {
+    static MISSING: LazyLock<Key> = LazyLock::new(Key::missing);
+
+    let CheckedRule { limit, options, mistakes, .. } = rule;
+    if fault.is_some() {
+        mistakes.saw_no_peer(limit);
+        return if limit.shadow { Ok(None) } else { Err(Refusal(Cause::NoPeer)) };
+    }
+    mistakes.saw_no_key(limit, options.on_missing_key, request);
+    match options.on_missing_key {
+        OnMissingKey::Share => Ok(Some(&MISSING)),
+        OnMissingKey::Reject if !limit.shadow => {
+            Err(Refusal(Cause::MissingKey(limit.name.clone())))
+        }
+        OnMissingKey::Reject | OnMissingKey::Skip => Ok(None),
+    }
+}
+
+impl RuleSet {
+    pub(super) fn of(self, rules: &Rules) -> impl Iterator<Item = &CheckedRule> + Clone {
+        rules.iter().filter(move |rule| self.0 & 1 << rule.position != 0)
+    }
+}
+
+impl<T> Cells<T> {
+    #[inline]
+    fn at(&self, index: usize) -> &OnceCell<T> {
+        let others = || (self.first.len()..MAX_LIMITS).map(|_| OnceCell::new()).collect();
+        self.first
+            .get(index)
+            .unwrap_or_else(|| &self.others.get_or_init(others)[index - self.first.len()])
+    }
+}
+
+impl<T> Default for Cells<T> {
+    #[inline]
+    fn default() -> Self {
+        Self { first: Default::default(), others: OnceCell::new() }
+    }
+}
