@@ -9,7 +9,7 @@ use futures_util::future::{BoxFuture, FutureExt};
 
 use super::faulty_leases::Entries;
 use super::remote::{
-    Answers, Failure, Pending, Records, RemoteCounters, Settling, Transport, answer,
+    Answers, Asker, Failure, Pending, Records, RemoteCounters, Settling, Transport, answer,
 };
 use super::{Backend, Built, Counters, IntoCounters, MemoryBackend, MemoryCounters};
 use crate::clock::Clock;
@@ -83,14 +83,16 @@ impl Switched {
     fn answer(&self, checks: &[Check<'_>]) -> Answers {
         // On Redis a lease that fails is sent again until it lands, which comes to the same.
         if let Some(error) = self.outage().filter(|_| checks[0].op != Op::Renew) {
-            return Failure::Down(error).for_each_of(checks.len());
+            return Failure::OutOfUse(error).for_each_of(checks.len());
         }
-        self.leases.run(&self.memory, checks).into_iter().map(Ok).collect()
+        let statuses = self.leases.run(&self.memory, checks);
+        self.records.listeners.ran(&checks[0]);
+        statuses.into_iter().map(Ok).collect()
     }
 }
 
 impl Transport for Switched {
-    fn decide(&self, checks: &[Check<'_>]) -> Pending {
+    fn decide(&self, checks: &[Check<'_>], _: Asker) -> Pending {
         answer::ready(self.answer(checks))
     }
 

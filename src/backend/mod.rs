@@ -10,6 +10,7 @@ mod postgres;
 #[cfg(feature = "redis")]
 mod redis;
 pub(crate) mod remote;
+mod room;
 pub(crate) mod store;
 
 #[cfg(feature = "test-util")]
@@ -18,6 +19,7 @@ pub use memory::MemoryBackend;
 pub(crate) use memory::{DEFAULT_MAX_KEYS, MemoryCounters};
 #[cfg(feature = "postgres")]
 pub use postgres::{PostgresBackend, PostgresBuilder};
+pub(crate) use room::RoomListener;
 pub(crate) use sealed::{Built, Counters, IntoCounters};
 #[cfg(fuzzing)]
 pub(crate) use store::exercise_store;

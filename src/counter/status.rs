@@ -6,7 +6,7 @@ use super::{CalendarWindow, InFlight};
 use super::{Chargeable, Check, Context, Counter, FixedWindow, Summary, Ticket, Usage, backlog};
 use crate::clock::{self, Micros, SECOND};
 use crate::limit::Limit;
-use crate::quota::{Quota, Window};
+use crate::quota::{Algorithm, Quota, Window};
 
 /// A long queue's wait saturates here, as a counter's own does.
 const LONGEST_WAIT: Micros = 36_525 * clock::DAY;
@@ -153,6 +153,37 @@ impl Status {
             (self.need, self.is_queued) = (ahead.saturating_add(need), true);
             self.fits = self.wait_in_queue() == 0;
         }
+    }
+
+    /// The status that `check` would have on this counter, after others have had `ahead`.
+    ///
+    /// A log's summary tells only of the need that it was asked about, so its wait stays as it is.
+    pub(crate) fn at_the_back(self, check: &Check<'_>, ahead: u64) -> Self {
+        let mut status = self.for_check(check);
+        if self.quota.algorithm != Algorithm::SlidingLog {
+            status.queue_behind(ahead, check.op.need());
+        }
+        status
+    }
+
+    /// How long until `units` fit at once, or `None` if time alone will not bring that about. Units that
+    /// have been freed since count as negative. Unless it [is exact](Self::is_exact_for), it is too long.
+    pub(crate) fn wait_for(&self, units: i128) -> Option<Micros> {
+        let room = u64::try_from(i128::from(self.quota.capacity) - units).ok()?;
+        match self.quota.is_in_flight() {
+            true => (self.used() <= room).then(|| self.locked_for()),
+            false => Some(self.wait_until(room)),
+        }
+    }
+
+    /// A log's summary knows only when the need that it denied will fit.
+    pub(crate) fn is_exact_for(&self, units: u64) -> bool {
+        self.quota.algorithm != Algorithm::SlidingLog || (!self.fits && self.need == units)
+    }
+
+    /// Shows the counter as it will stand once the refund of its last charge has landed.
+    pub(crate) fn undo(&mut self, refund: &Check<'_>) {
+        self.counter.replay(refund, true, self.now);
     }
 
     /// Refuses a request that has no place to wait, even if there is room by now.

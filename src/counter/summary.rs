@@ -15,7 +15,6 @@ pub(crate) enum Summary {
     Calendar(CalendarWindow),
 }
 
-#[cfg(feature = "redis")]
 impl super::Counter<Summary> {
     /// Does here what a backend did with a lone check, given its verdict. A log's summary is too
     /// little for that, and stays as it is.

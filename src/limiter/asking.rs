@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{Admission, Hold, Limiter, fallback};
+use crate::backend::remote::Asker;
 use crate::clock::Micros;
 use crate::counter::{self, Check, Status, Statuses};
 use crate::decision::{Decision, Denial};
@@ -55,7 +56,7 @@ impl Limiter {
     pub(crate) async fn finish(&self, checks: &[Check<'_>], _: NeedsBackend) -> Statuses {
         let remote =
             self.0.remote.as_ref().expect("only a remote backend leaves checks unanswered");
-        remote.decide(checks, &self.0.memory, &self.0.observer).await
+        remote.decide(checks, Asker::default(), |_| false, &self.0.memory, &self.0.observer).await
     }
 
     /// Tells the metrics, the log and the hooks of a decision.
@@ -97,7 +98,7 @@ impl Limiter {
 
     /// Resets or pauses a counter, on the backend and in the fallback.
     pub(super) async fn write(&self, check: Check<'_>) -> Result<(), Error> {
-        let written = match &self.0.remote {
+        match &self.0.remote {
             Some(remote) => {
                 let limit = &fallback::under_share(check.limit, check.quota().local_share(1));
                 self.0.memory.run_one(&Check { limit, ..check });
@@ -107,9 +108,7 @@ impl Limiter {
                 self.0.memory.run_one(&check);
                 Ok(())
             }
-        };
-        self.0.queues.wake(check.counter());
-        written
+        }
     }
 
     /// The time that an upstream's dates are compared with.

@@ -75,8 +75,8 @@ impl LimiterBuilder {
         self
     }
 
-    /// The most requests that may [wait](Limiter::acquire) in this process: by default 10,000 on one
-    /// key's counter, and 100,000 in all. Any more are refused at once.
+    /// The most requests that may [wait](Limiter::acquire) in this limiter: by default 10,000 on one
+    /// key's counter under one quota, and 100,000 in all. Any more are refused at once.
     ///
     /// ```
     /// use std::time::Duration;
@@ -135,12 +135,15 @@ impl LimiterBuilder {
                 (fallback, Some(Remote::new(remote, self.on_failure, self.denial_cache)))
             }
         };
+        let queues = Arc::new(Queues::new(self.max_waiting, memory.clock().clone()));
+        memory.listeners.add(queues.clone());
+        remote.iter().for_each(|remote| remote.counters.listeners().add(queues.clone()));
         Limiter(Arc::new(Shared {
             memory,
             remote,
             observer: self.observer,
             mistakes: Default::default(),
-            queues: Queues::new(self.max_waiting),
+            queues,
         }))
     }
 }

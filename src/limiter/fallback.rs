@@ -53,10 +53,18 @@ impl Fallback<'_> {
         handlings.iter().filter_map(status).collect()
     }
 
+    /// Keeps the backend's answers, and refuses the checks that have none.
+    pub(super) fn refuse(&self, checks: &[Check<'_>], answers: &[Answer]) -> Statuses {
+        let unanswered = |check| Status::uncounted(check, false, self.memory.clock().now());
+        let status =
+            |(check, answer): (_, &Answer)| answer.clone().unwrap_or_else(|_| unanswered(check));
+        checks.iter().zip(answers).map(status).collect()
+    }
+
     fn by_policy(&self, check: &Check<'_>, failure: &Failure) -> Handling {
         let own = check.limit.on_failure.unwrap_or(self.default);
         let fits = match (own.policy, failure) {
-            (Policy::Allow, Failure::Down(_)) => true,
+            (Policy::Allow, Failure::Down(_) | Failure::OutOfUse(_)) => true,
             (Policy::Reject, _) => check.op.need() == 0,
             _ => {
                 return self

@@ -70,7 +70,6 @@ impl Drop for Held {
             if let Some(remote) = &shared.remote {
                 remote.counters.release(counter, units, grant);
             }
-            shared.queues.wake(counter);
         }
     }
 }

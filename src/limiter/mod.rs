@@ -68,7 +68,7 @@ struct Shared {
     remote: Option<Remote>,
     observer: Observer,
     mistakes: Mistakes,
-    queues: Queues,
+    queues: Arc<Queues>,
 }
 
 impl Limiter {

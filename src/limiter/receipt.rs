@@ -127,10 +127,6 @@ impl Receipt {
             (Origin::Uncounted, _) => {}
             _ => _ = shared.memory.run_one(&check),
         }
-        // A remote backend keeps its order, so the head's question comes after the refund.
-        if cost < taken {
-            shared.queues.wake(check.counter());
-        }
         Settlement(written)
     }
 }

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
-
 use super::fallback::Fallback;
 use super::observer::Observer;
 use crate::backend::MemoryCounters;
 use crate::backend::remote::answer::{is_refused, refund};
-use crate::backend::remote::{Answers, RemoteCounters, Taking};
+use crate::backend::remote::{Answer, Answers, Asker, LeasedChecks, RemoteCounters};
 use crate::clock::{self, Micros};
 use crate::counter::{self, Check, Origin, Status, Statuses};
 use crate::error::Error;
@@ -37,70 +35,50 @@ impl Remote {
     }
 
     /// Asks the backend, and the failure policy for whatever that does not answer.
+    ///
+    /// If an answer is missing, `puts_off` may keep the policy out. The request is then refused.
     pub(super) async fn decide(
         &self,
         checks: &[Check<'_>],
+        asker: Asker,
+        puts_off: impl FnOnce(&[Answer]) -> bool,
         memory: &MemoryCounters,
         observer: &Observer,
     ) -> Statuses {
-        if checks.iter().any(|check| check.quota().is_in_flight()) {
-            return Box::pin(self.decide_in_flight(checks, memory, observer)).await;
-        }
-        let answers = observer.time_backend(self.counters.decide(checks)).await;
-        self.complete(checks, &answers, memory).await
-    }
+        let is_in_flight = checks.iter().any(|check| check.quota().is_in_flight());
+        let leased = is_in_flight.then(|| LeasedChecks::new(&self.counters, checks));
+        let with_leases = leased.as_ref().map(LeasedChecks::checks);
+        let asked = self.counters.decide(with_leases.as_deref().unwrap_or(checks), asker);
+        let answers = observer.time_backend(asked).await;
+        drop(with_leases);
 
-    /// Whoever admits units in flight, both the lease and the fallback count them, so that neither an
-    /// outage nor its end forgets a request that is running.
-    async fn decide_in_flight(
-        &self,
-        checks: &[Check<'_>],
-        memory: &MemoryCounters,
-        observer: &Observer,
-    ) -> Statuses {
-        let taking = Taking::new(&self.counters, checks);
-        let answers = observer.time_backend(self.counters.decide(&taking.checks())).await;
-        let mut statuses = self.complete(checks, &answers, memory).await;
-        taking.decided(&answers, &mut statuses);
-        if counter::admits(&statuses) {
-            for (check, status) in checks.iter().zip(&mut statuses) {
-                if check.holds() > 0 && status.fits && status.origin != Origin::Fallback {
-                    let mut usage = status.in_flight();
-                    usage.grant.generation = memory.hold(check.counter(), check.holds());
-                    status.answer_in_flight(true, usage);
-                }
+        let mut statuses: Statuses = answers.iter().flatten().copied().collect();
+        if statuses.len() < checks.len() {
+            let fallback = Fallback { default: self.on_failure, memory, remote: &self.counters };
+            statuses = match puts_off(&answers) {
+                true => fallback.refuse(checks, &answers),
+                false => fallback.complete(checks, &answers),
+            };
+            if !counter::admits(&statuses) && !is_refused(&answers) {
+                self.give_back(checks, &answers, &mut statuses);
             }
         }
-        statuses
-    }
-
-    async fn complete(
-        &self,
-        checks: &[Check<'_>],
-        answers: &Answers,
-        memory: &MemoryCounters,
-    ) -> Statuses {
-        if answers.iter().all(Result::is_ok) {
-            return answers.iter().flatten().copied().collect();
-        }
-        let fallback = Fallback { default: self.on_failure, memory, remote: &self.counters };
-        let mut statuses = fallback.complete(checks, answers);
-        if !counter::admits(&statuses) && !is_refused(answers) {
-            Box::pin(self.give_back(checks, answers, &mut statuses)).await;
+        if let Some(leased) = leased {
+            leased.decided(&answers, &mut statuses);
+            hold_in_fallback(checks, &mut statuses, memory);
         }
         statuses
     }
 
-    /// Refunds what healthy shards took for a request that the policy then refused.
-    async fn give_back(&self, checks: &[Check<'_>], answers: &Answers, statuses: &mut [Status]) {
-        let mut refunds = Vec::new();
+    /// Refunds what healthy shards took for a request that was refused all the same. It does not wait,
+    /// since the request's deadline may have passed.
+    fn give_back(&self, checks: &[Check<'_>], answers: &Answers, statuses: &mut [Status]) {
         for ((&check, answer), status) in checks.iter().zip(answers).zip(statuses) {
             if let Some(refund) = refund(check, answer) {
-                let refunded = self.counters.settle(refund);
-                refunds.push(async { *status = refunded.await.unwrap_or(*status) });
+                drop(self.counters.settle(refund));
+                status.undo(&refund);
             }
         }
-        join_all(refunds).await;
     }
 
     /// Queues a refund or an unconditional charge at once. The future only waits for it.
@@ -116,12 +94,27 @@ impl Remote {
     pub(super) async fn read(&self, peek: Check<'_>) -> Result<Status, Error> {
         // A counter in flight is read with this process's lease, so that its latest releases show.
         let checks = [peek];
-        let taking = Taking::new(&self.counters, &checks);
-        Ok(self.counters.decide(&taking.checks()).await.remove(0)?)
+        let leased = LeasedChecks::new(&self.counters, &checks);
+        Ok(self.counters.decide(&leased.checks(), Asker::default()).await.remove(0)?)
     }
 
     /// Carries out a check for which no policy can stand in.
     pub(super) async fn write(&self, check: Check<'_>) -> Result<(), Error> {
-        Ok(self.counters.decide(&[check]).await.remove(0).map(drop)?)
+        Ok(self.counters.decide(&[check], Asker::default()).await.remove(0).map(drop)?)
+    }
+}
+
+/// The fallback counts units in flight that the backend has admitted, as the lease does those that the
+/// fallback has. So neither an outage nor its end forgets a request that is running.
+fn hold_in_fallback(checks: &[Check<'_>], statuses: &mut [Status], memory: &MemoryCounters) {
+    if !counter::admits(statuses) {
+        return;
+    }
+    for (check, status) in checks.iter().zip(statuses) {
+        if check.holds() > 0 && status.fits && status.origin != Origin::Fallback {
+            let mut usage = status.in_flight();
+            usage.grant.generation = memory.hold(check.counter(), check.holds());
+            status.answer_in_flight(true, usage);
+        }
     }
 }

@@ -58,8 +58,11 @@ impl<'a> ContentType<'a> {
     }
 }
 
-/// How long the client will wait for its answer, if it says.
+/// How long a gRPC client will wait for its answer, if it says.
+///
+/// It is never 0, since a request that may not wait at all would pass those who do.
 pub(crate) fn timeout(headers: &HeaderMap) -> Option<Micros> {
+    ContentType::of(headers)?;
     let text = headers.get("grpc-timeout")?.to_str().ok()?.trim();
     let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
     let count: u64 = count.parse().ok()?;
@@ -69,10 +72,10 @@ pub(crate) fn timeout(headers: &HeaderMap) -> Option<Micros> {
         "S" => SECOND,
         "m" => MILLISECOND,
         "u" => 1,
-        "n" => return Some(count / 1_000),
+        "n" => return Some((count / 1_000).max(1)),
         _ => return None,
     };
-    Some(count.saturating_mul(unit))
+    Some(count.saturating_mul(unit).max(1))
 }
 
 /// The body is empty, so that hyper sends one HEADERS frame that ends the stream.

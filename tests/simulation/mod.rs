@@ -37,14 +37,7 @@ const FIXED_SEEDS: Range<u64> = 0..600;
 const KEPT_SEEDS: &[u64] = &[];
 
 /// The checker knows these properties, and the crate does not promise them.
-const NOT_PROMISED: [Property; 13] = [
-    Property::AllGoesQuiet,
-    Property::EverythingEnds,
-    Property::NeverRefusedWithRoom,
-    Property::NoOvertaking,
-    Property::NoSleepWithRoom,
-    Property::PolicyHasACause,
-    Property::WaitersOutlastFailures,
+const NOT_PROMISED: [Property; 6] = [
     Property::ChargesLand,
     Property::DenialsStand,
     Property::FailedCallsShow,

@@ -9,6 +9,7 @@ use super::probation::{Newcomer, Probation};
 use super::shard::Newcomers;
 use super::shards::Shards;
 use super::storage::Step;
+use crate::backend::room::RoomListeners;
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, Status, Statuses};
 use crate::identity::Fingerprint;
@@ -28,6 +29,7 @@ pub(crate) struct MemoryCounters {
     clock: Clock,
     probation: Box<Mutex<Probation>>,
     last_trim: Box<Mutex<Trim>>,
+    pub(crate) listeners: RoomListeners,
 }
 
 /// The last search for expired log entries.
@@ -50,6 +52,7 @@ impl MemoryCounters {
             clock,
             probation: Box::default(),
             last_trim: Box::default(),
+            listeners: RoomListeners::default(),
         }
     }
 
@@ -72,10 +75,11 @@ impl MemoryCounters {
         self.answer(checks, &mut statuses[first..]);
     }
 
-    /// [Answers](Self::answer) a request of one check.
+    /// [Answers](Self::answer) a request of one check, as every refund, reset and pause is.
     pub(crate) fn run_one(&self, check: &Check<'_>) -> Status {
         let mut status = Status::unanswered(check);
         self.answer(slice::from_ref(check), slice::from_mut(&mut status));
+        self.listeners.ran(check);
         status
     }
 
@@ -122,6 +126,7 @@ impl MemoryCounters {
 
     pub(crate) fn release(&self, counter: Fingerprint, units: u64, generation: u32) {
         self.shards.lock(self.shards.index_of(counter)).holds.release(counter, units, generation);
+        self.listeners.tell(counter, 0);
     }
 
     /// Counts a new counter against the cap, evicting another if it must. It may lock any shard.

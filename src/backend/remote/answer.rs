@@ -1,5 +1,7 @@
 //! What a remote backend answers.
 
+use std::sync::Arc;
+
 use futures_util::future::{FutureExt, Shared};
 use smallvec::{SmallVec, smallvec};
 use tokio::sync::oneshot;
@@ -18,12 +20,31 @@ pub(crate) type Settling = Shared<Pending>;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Failure {
+    /// A call or a connection failed. The request may have run.
     Down(Error),
+    /// The breaker is open, so the request was not sent.
+    OutOfUse(Error),
     /// The backend is well, but has more work than it can do in time. Clients can cause this.
-    Overloaded,
+    Overloaded { was_sent: bool },
+}
+
+/// Who asks for a decision. The default is a request that does not wait.
+#[derive(Clone, Default)]
+pub(crate) struct Asker {
+    /// Whether it asks again after a failure, so that what a late reply has charged must go back.
+    pub(crate) asks_again: bool,
+    /// Given by a waiter whose turn it is. It goes behind new requests, and this is dropped as it is
+    /// answered, which its queue can see even if nobody polls the waiter.
+    pub(crate) turn: Option<Arc<()>>,
 }
 
 impl Failure {
+    pub(crate) const SHED: Self = Self::Overloaded { was_sent: false };
+
+    pub(crate) fn may_have_run(&self) -> bool {
+        matches!(self, Self::Down(_) | Self::Overloaded { was_sent: true })
+    }
+
     pub(crate) fn for_each_of(&self, checks: usize) -> Answers {
         smallvec![Err(self.clone()); checks]
     }
@@ -36,8 +57,8 @@ impl Failure {
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Down(error) => error,
-            Failure::Overloaded => {
+            Failure::Down(error) | Failure::OutOfUse(error) => error,
+            Failure::Overloaded { .. } => {
                 Error::unavailable("the backend has more work than it can do in time")
             }
         }

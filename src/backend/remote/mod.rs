@@ -15,9 +15,9 @@ mod stored_key;
 
 use std::{fmt, sync::Arc, time::Duration};
 
-pub(crate) use answer::{Answer, Answers, Failure, Pending, Settling};
+pub(crate) use answer::{Answer, Answers, Asker, Failure, Pending, Settling};
 use futures_util::future::BoxFuture;
-pub(crate) use leases::Taking;
+pub(crate) use leases::LeasedChecks;
 pub(crate) use monitor::Monitor;
 #[cfg(any(feature = "redis", test))]
 pub(crate) use pipeline::parts;
@@ -28,6 +28,7 @@ pub(crate) use records::Records;
 pub(crate) use settings::Settings;
 pub(crate) use stored_key::stored_key;
 
+use super::room::RoomListeners;
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, Status, Statuses};
 use crate::error::Error;
@@ -35,7 +36,7 @@ use crate::error::Error;
 /// Carries checks to a backend. No method waits, and none needs a runtime.
 pub(crate) trait Transport: fmt::Debug + Send + Sync {
     /// Starts on one request's checks. The answers come by the backend's deadline.
-    fn decide(&self, checks: &[Check<'_>]) -> Pending;
+    fn decide(&self, checks: &[Check<'_>], asker: Asker) -> Pending;
 
     /// Starts on a refund or an unconditional charge, which goes ahead whether or not anyone waits.
     fn settle(&self, check: Check<'_>) -> Settling;
@@ -89,10 +90,10 @@ impl RemoteCounters {
     }
 
     /// Asks the backend. If this is dropped, a reservation is given back and a charge still lands.
-    pub(crate) async fn decide(&self, checks: &[Check<'_>]) -> Answers {
+    pub(crate) async fn decide(&self, checks: &[Check<'_>], asker: Asker) -> Answers {
         let denials = &self.0.records().denials;
         let before = denials.before_asking(checks, self.clock().now());
-        let mut asking = Asking { remote: self, checks, pending: self.0.decide(checks) };
+        let mut asking = Asking { remote: self, checks, pending: self.0.decide(checks, asker) };
         let answers = (&mut asking.pending).await;
         let answers = answers.unwrap_or_else(|_| Failure::unanswered().for_each_of(checks.len()));
         denials.learn(before, checks, &answers, self.clock());
@@ -124,6 +125,10 @@ impl RemoteCounters {
 
     pub(crate) fn useful_concurrency(&self) -> usize {
         self.0.useful_concurrency()
+    }
+
+    pub(crate) fn listeners(&self) -> &RoomListeners {
+        &self.0.records().listeners
     }
 
     pub(crate) fn monitor(&self) -> &Monitor {

@@ -4,6 +4,7 @@ use super::denial_cache::DenialCache;
 use super::flush::Unflushed;
 use super::leases::Leases;
 use super::monitor::Monitor;
+use crate::backend::room::RoomListeners;
 
 #[derive(Debug)]
 pub(crate) struct Records {
@@ -11,6 +12,7 @@ pub(crate) struct Records {
     pub(super) unflushed: Unflushed,
     pub(super) leases: Leases,
     pub(crate) monitor: Monitor,
+    pub(crate) listeners: RoomListeners,
 }
 
 impl Records {
@@ -22,6 +24,7 @@ impl Records {
             unflushed: Unflushed::default(),
             leases: Leases::default(),
             monitor,
+            listeners: RoomListeners::default(),
         }
     }
 }

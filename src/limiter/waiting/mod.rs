@@ -1,16 +1,23 @@
 //! Waiting for room in place of being refused.
 //!
-//! The ordinary check is the only grant: a request queues, and checks again when it is at the head
-//! and its wait has passed. Booking a time ahead would admit too many under several limits, and
-//! would leave a debt when its caller gave up.
+//! The ordinary check is the only grant: a request queues, and checks again when it should fit.
+//! Booking a time ahead would admit too many under several limits, and would leave a debt when its
+//! caller gave up.
+//!
+//! A [`waiter`] puts its [`question`] to the backend, and between answers has a place in one of the
+//! [`queues`]. Each [`queue`] keeps its requests in order, and gives them [`turns`] to ask.
 
-mod applicant;
+mod question;
+mod queue;
 mod queues;
+mod turns;
+mod waiter;
 
 use std::time::Duration;
 
-use applicant::Applicant;
+use question::Question;
 pub(super) use queues::{Caps, Queues};
+use waiter::Waiter;
 
 use super::{Admission, Limiter};
 use crate::clock::{self, Micros};
@@ -24,8 +31,8 @@ use crate::quota::MAX_PERIOD;
 impl Limiter {
     /// [`reserve`](Self::reserve), waiting up to `max_wait` (366 days at most) for room.
     ///
-    /// Callers that wait on one counter in this process are admitted in the order they came. A call
-    /// that does not wait, such as [`check`](Self::check), may pass them. Waiting needs a Tokio
+    /// Callers that wait on one counter of this limiter, under one quota, ask in the order they came.
+    /// A call that does not wait, such as [`check`](Self::check), may pass them. Waiting needs a Tokio
     /// runtime with timers, unless the backend has a [`ManualClock`](crate::ManualClock).
     ///
     /// ```
@@ -50,13 +57,14 @@ impl Limiter {
     ///
     /// As soon as it is known that the wait would be longer than `max_wait`, counting the callers
     /// ahead. The denial's [`retry_after`](Denial::retry_after) counts them too. It also fails at
-    /// once if the key is locked out, the cost can never fit, the backend is unavailable, or
+    /// once if the key is locked out, the cost can never fit, the failure policy rejects it, or
     /// [too many](crate::LimiterBuilder::max_waiting) are waiting.
     ///
     /// # Cancelling
     ///
     /// Dropping the future gives up its place, and leaves nothing charged. One that is kept but no
-    /// longer polled holds up those behind it.
+    /// longer polled is passed over some 50 ms after its turn comes, and has its place again when it
+    /// is polled.
     pub async fn acquire(
         &self,
         charges: impl IntoIterator<Item = Charge>,
@@ -121,9 +129,10 @@ impl Limiter {
         checks: &[Check<'_>],
         max_waits: &[Micros],
     ) -> (Vec<Status>, Micros) {
-        let mut applicant = Applicant::new(self, checks, max_waits);
-        let statuses = applicant.run().await;
-        let waited = applicant.waited();
+        let arrived = self.0.memory.clock().steady_now();
+        let mut waiter = Waiter::new(Question { limiter: self, checks, max_waits, arrived });
+        let statuses = waiter.run().await;
+        let waited = waiter.waited();
         if waited > 0 {
             self.0.observer.waited(waited, counter::admits(&statuses));
         }

@@ -1,17 +1,20 @@
-//! The requests that wait in this process, in a queue for each counter that holds them back.
+//! All of a limiter's queues, and a request's place in them.
 //!
 //! Requests are numbered as they arrive, and every queue is in that order. A request that moves to
-//! another counter's queue so keeps its seniority, and the oldest of all is never behind anyone.
+//! another queue so keeps its seniority, and the oldest of all is never behind anyone.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker};
+use std::sync::{Mutex, PoisonError, Weak};
+use std::task::Waker;
 
-use smallvec::SmallVec;
-
-use crate::clock::Micros;
+use super::queue::{Need, Queue, Step, Wakers};
+use super::turns::{Ending, Turn};
+use crate::backend::RoomListener;
+use crate::clock::{Clock, Micros};
+use crate::counter::{Check, Status};
 use crate::identity::Fingerprint;
+use crate::quota::Quota;
 
 /// The most requests that may wait.
 #[derive(Clone, Copy, Debug)]
@@ -29,221 +32,212 @@ impl Default for Caps {
 #[derive(Debug)]
 pub(crate) struct Queues {
     caps: Caps,
-    /// Changed only under the lock. While it is 0, nobody need take that.
+    clock: Clock,
+    /// The requests in all queues. It changes only under the lock, which nobody need take while it is 0.
     len: AtomicUsize,
+    /// How many queues are for quotas in flight.
+    for_slots: AtomicUsize,
     arrivals: AtomicU64,
     by_counter: Mutex<ByCounter>,
 }
 
-type ByCounter = HashMap<Fingerprint, Queue, foldhash::fast::RandomState>;
-/// Woken once the lock is released, since a waker may run anything.
-type Wakers = SmallVec<[Waker; 1]>;
-
-/// Never empty.
-#[derive(Debug, Default)]
-struct Queue {
-    waiters: BTreeMap<u64, Waiter>,
-    /// Each waiter's deadline and number, until it has been told that it cannot make it.
-    deadlines: BTreeSet<(Micros, u64)>,
-    units: u128,
-    /// When the head will ask again, or 0 unless it sleeps. Nobody behind it is admitted earlier.
-    asleep_until: Micros,
-}
-
-#[derive(Debug)]
-struct Waiter {
-    units: u64,
-    deadline: Micros,
-    waker: Option<Waker>,
-    /// Whether it should ask, once it is the head: something has changed since it last did.
-    must_ask: bool,
-    /// Whether it was woken to hear that it cannot make it, and so has no entry among the deadlines.
-    was_late: bool,
-}
-
-/// Why a waiter runs again.
-pub(super) enum Wake {
-    Ask,
-    /// The head sleeps past this waiter's deadline.
-    TooLate,
-}
+/// A counter has a queue for each quota that requests wait under, which is nearly always one.
+type ByCounter = HashMap<Fingerprint, Vec<Queue>, foldhash::fast::RandomState>;
 
 /// One request's number, and its place in at most one queue. Dropping it leaves the queue.
 pub(super) struct Place<'a> {
     queues: &'a Queues,
     number: u64,
-    counter: Option<Fingerprint>,
+    queue: Option<(Fingerprint, &'a Quota)>,
+    turn: Option<Turn>,
 }
 
 impl Queues {
-    pub(crate) fn new(caps: Caps) -> Self {
-        Self { caps, len: 0.into(), arrivals: 0.into(), by_counter: Mutex::default() }
+    pub(crate) fn new(caps: Caps, clock: Clock) -> Self {
+        let (len, for_slots, arrivals, by_counter) = Default::default();
+        Self { caps, clock, len, for_slots, arrivals, by_counter }
     }
 
     pub(crate) fn len(&self) -> usize {
         self.len.load(SeqCst)
     }
 
+    pub(super) fn for_slots(&self) -> usize {
+        self.for_slots.load(SeqCst)
+    }
+
     pub(super) fn arrive(&self) -> Place<'_> {
-        Place { queues: self, number: self.arrivals.fetch_add(1, SeqCst), counter: None }
+        Place { queues: self, number: self.arrivals.fetch_add(1, SeqCst), queue: None, turn: None }
     }
 
-    /// Has the head of the counter's queue ask again.
-    #[inline]
-    pub(crate) fn wake(&self, counter: Fingerprint) {
-        if self.len() > 0 {
-            let waker = self.lock().get_mut(&counter).and_then(Queue::rouse_head);
-            waker.into_iter().for_each(Waker::wake);
-        }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, ByCounter> {
-        self.by_counter.lock().unwrap_or_else(PoisonError::into_inner)
+    fn locked<T>(&self, change: impl FnOnce(&mut ByCounter, &mut Wakers) -> T) -> T {
+        let mut wakers = Wakers::new();
+        let mut by_counter = self.by_counter.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = change(&mut by_counter, &mut wakers);
+        drop(by_counter);
+        wakers.into_iter().for_each(Waker::wake);
+        result
     }
 }
 
-impl Queue {
-    fn rouse_head(&mut self) -> Option<Waker> {
-        self.asleep_until = 0;
-        let head = self.waiters.first_entry()?.into_mut();
-        head.must_ask = true;
-        head.waker.take()
-    }
-
-    fn is_headed_by(&self, number: u64) -> bool {
-        self.waiters.first_key_value().is_some_and(|(&head, _)| head == number)
-    }
-
-    /// Wakes those who cannot make it if the head sleeps until `until`.
-    fn sleep(&mut self, until: Micros, wakers: &mut Wakers) {
-        self.asleep_until = until;
-        while let Some(&(_, number)) = self.deadlines.first().filter(|(due, _)| *due < until) {
-            self.deadlines.pop_first();
-            if let Some(late) = self.waiters.get_mut(&number) {
-                late.was_late = true;
-                wakers.extend(late.waker.take());
+impl RoomListener for Queues {
+    fn room_changed(&self, counter: Fingerprint, freed: u64) {
+        if self.len() == 0 {
+            return;
+        }
+        self.locked(|by_counter, wakers| {
+            for queue in by_counter.get_mut(&counter).into_iter().flatten() {
+                queue.turns.hear_of_room(freed);
+                queue.wake_first(self.clock.steady_now(), wakers);
             }
-        }
+        });
     }
 }
 
-impl Place<'_> {
-    pub(super) fn is_queued(&self) -> bool {
-        self.counter.is_some()
+fn find<'q>(
+    by_counter: &'q mut ByCounter,
+    counter: Fingerprint,
+    quota: &Quota,
+) -> Option<&'q mut Queue> {
+    by_counter.get_mut(&counter)?.iter_mut().find(|queue| queue.quota == *quota)
+}
+
+impl<'a> Place<'a> {
+    pub(super) fn is_in_queue_of(&self, check: &Check<'_>) -> bool {
+        self.queue == Some((check.counter(), check.quota()))
     }
 
-    /// The units that older requests wait for on this counter, or `None` if there are none.
+    pub(super) fn has_turn(&self) -> bool {
+        self.turn.is_some()
+    }
+
+    /// The units that older sleepers need in the check's queue, or `None` if it has none.
     ///
-    /// For a request in the middle it counts only the head's, since a sum would take a long time.
-    pub(super) fn units_ahead(&self, counter: Fingerprint) -> Option<u64> {
+    /// A request that is in no queue yet stands behind those who are asking too, so it gets at least 0.
+    pub(super) fn units_ahead(&self, check: &Check<'_>) -> Option<u64> {
         if self.queues.len() == 0 {
             return None;
         }
-        let by_counter = self.queues.lock();
-        let queue = by_counter.get(&counter)?;
-        let (_, head) = queue.waiters.first_key_value().filter(|(head, _)| **head < self.number)?;
-        let own = match queue.waiters.last_key_value()? {
-            (&last, _) if last > self.number => return Some(head.units),
-            (&last, own) if last == self.number => own.units,
-            _ => 0,
-        };
-        Some((queue.units - u128::from(own)).try_into().unwrap_or(u64::MAX))
+        self.queues.locked(|by_counter, _| {
+            let queue = find(by_counter, check.counter(), check.quota())?;
+            queue.units_ahead(self.number).or(self.queue.is_none().then_some(0))
+        })
     }
 
-    /// Moves to the counter's queue, unless it is there. Returns false, and is in no queue, if there
-    /// is no room or the head sleeps past the deadline.
-    pub(super) fn join(&mut self, counter: Fingerprint, units: u64, deadline: Micros) -> bool {
-        if self.counter == Some(counter) {
+    /// Moves to the check's queue, unless it is there. Returns false, and is in no queue, if too
+    /// many wait already.
+    pub(super) fn join(&mut self, check: &Check<'a>, need: Need) -> bool {
+        if self.is_in_queue_of(check) {
             return true;
         }
-        let Queues { caps, len, .. } = self.queues;
-        let mut by_counter = self.queues.lock();
-        let next = self.remove_from(&mut by_counter);
-        let (waiting, asleep_until) = by_counter.get(&counter).map_or((0, 0), |queue| {
-            let is_behind =
-                queue.waiters.first_key_value().is_some_and(|(&head, _)| head < self.number);
-            (queue.waiters.len(), if is_behind { queue.asleep_until } else { 0 })
-        });
-        let has_room = waiting < caps.for_each_key && len.load(SeqCst) < caps.in_all;
-        if has_room && asleep_until <= deadline {
-            let queue = by_counter.entry(counter).or_default();
-            // It asks once more as the head, since a refund may have come since it last asked.
-            queue.waiters.insert(
-                self.number,
-                Waiter { units, deadline, waker: None, must_ask: true, was_late: false },
-            );
-            queue.deadlines.insert((deadline, self.number));
-            (queue.units, queue.asleep_until) = (queue.units + u128::from(units), asleep_until);
+        self.leave();
+        let (Queues { caps, len, for_slots, .. }, counter, quota) =
+            (self.queues, check.counter(), check.quota());
+        self.queue = self.queues.locked(|by_counter, _| {
+            let members = find(by_counter, counter, quota).map_or(0, |queue| queue.members);
+            if members >= caps.for_each_key || len.load(SeqCst) >= caps.in_all {
+                return None;
+            }
+            if members == 0 {
+                let queues = by_counter.entry(counter).or_insert_with(|| Vec::with_capacity(1));
+                queues.push(Queue::new(*quota));
+                for_slots.fetch_add(quota.is_in_flight().into(), SeqCst);
+            }
+            let queue = find(by_counter, counter, quota)?;
+            queue.members += 1;
+            queue.lie_down(self.number, need);
             len.fetch_add(1, SeqCst);
-            self.counter = Some(counter);
-        }
-        drop(by_counter);
-        next.into_iter().for_each(Waker::wake);
-        self.is_queued()
+            Some((counter, quota))
+        });
+        self.queue.is_some()
     }
 
-    /// Goes to the back, as a request that tried again would.
-    pub(super) fn start_again(&mut self) {
-        *self = self.queues.arrive();
+    pub(super) fn step(&mut self, need: Need, waker: &Waker, now: Micros) -> Step {
+        let step =
+            self.in_own_queue(|queue, wakers| queue.step(self.number, need, waker, now, wakers));
+        let step = step.expect("only a request that has joined a queue sleeps");
+        if let Step::Ask(turn) = step {
+            self.turn = Some(turn);
+        }
+        step
     }
 
-    /// Ready when the request should run again. As the head it sleeps until `until`, and
-    /// `has_slept` says whether that time has come.
-    pub(super) fn poll_turn(
-        &self,
-        until: Micros,
-        has_slept: impl FnOnce(&mut Context<'_>) -> bool,
-        cx: &mut Context<'_>,
-    ) -> Poll<Wake> {
-        let mut by_counter = self.queues.lock();
-        let queue = self.counter.and_then(|counter| by_counter.get_mut(&counter));
-        let queue = queue.expect("only a request that has joined a queue waits");
-        let (is_head, asleep_until) = (queue.is_headed_by(self.number), queue.asleep_until);
-        let waiter = queue.waiters.get_mut(&self.number).expect("a waiter stays until it leaves");
-        if is_head && std::mem::take(&mut waiter.must_ask) {
-            queue.asleep_until = 0;
-            return Poll::Ready(Wake::Ask);
-        }
-        if !is_head && waiter.deadline < asleep_until {
-            return Poll::Ready(Wake::TooLate);
-        }
-        waiter.waker = Some(cx.waker().clone());
-        // It may have been told that it was late, and reprieved by a refund before it heard.
-        if std::mem::take(&mut waiter.was_late) {
-            queue.deadlines.insert((waiter.deadline, self.number));
-        }
-        if !is_head {
-            return Poll::Pending;
-        }
-        let mut late = Wakers::new();
-        queue.sleep(until, &mut late);
-        drop(by_counter);
-        late.into_iter().for_each(Waker::wake);
-        if has_slept(cx) { Poll::Ready(Wake::Ask) } else { Poll::Pending }
+    /// Lets the next request ask, now that this one's question is on its way. `call` lives until that
+    /// has been answered.
+    pub(super) fn hand_on_turn(&self, call: Weak<()>, now: Micros) {
+        self.in_own_queue(|queue, wakers| {
+            queue.turns.await_call(call);
+            queue.wake_first(now, wakers);
+        });
     }
 
-    /// Returns the waker of whoever becomes the head.
-    fn remove_from(&mut self, by_counter: &mut ByCounter) -> Option<Waker> {
-        let counter = self.counter.take()?;
-        let queue = by_counter.get_mut(&counter)?;
-        let was_head = queue.is_headed_by(self.number);
-        let waiter = queue.waiters.remove(&self.number)?;
-        queue.deadlines.remove(&(waiter.deadline, self.number));
-        queue.units -= u128::from(waiter.units);
-        self.queues.len.fetch_sub(1, SeqCst);
-        if queue.waiters.is_empty() {
-            by_counter.remove(&counter);
-            return None;
-        }
-        was_head.then(|| queue.rouse_head())?
+    /// A request that `stays` sleeps again at once, or the next might take its turn first.
+    pub(super) fn end_turn(&mut self, ending: Ending, stays: Option<Need>, now: Micros) {
+        let Some(turn) = self.turn.take() else { return };
+        self.in_own_queue(|queue, wakers| {
+            queue.turns.end(turn, ending, now);
+            stays.into_iter().for_each(|need| queue.lie_down(self.number, need));
+            queue.wake_first(now, wakers);
+        });
+    }
+
+    /// Tells the queue of a status that was read without a turn. It may show room that another replica
+    /// has made.
+    pub(super) fn report(&self, status: &Status, now: Micros) {
+        self.in_own_queue(|queue, wakers| {
+            let is_news = |units: u64| {
+                status.wait_for(units.into()) == Some(0) && queue.turns.next_at(units) > now
+            };
+            if !queue.turns.is_anyone_asking() && queue.first_units().is_some_and(is_news) {
+                queue.turns.hear_of_room(0);
+                queue.wake_first(now, wakers);
+            }
+        });
+    }
+
+    /// Leaves the queue. Returns its forecast, and the units that its other sleepers need.
+    pub(super) fn give_up(&mut self, now: Micros) -> Option<(Status, u64)> {
+        let last_look = self.in_own_queue(|queue, wakers| {
+            if queue.get_up(self.number) {
+                queue.wake_first(now, wakers);
+            }
+            Some((queue.turns.status(now)?, queue.units_ahead(u64::MAX).unwrap_or(0)))
+        });
+        self.leave();
+        last_look.flatten()
+    }
+
+    pub(super) fn leave(&mut self) {
+        let Some((counter, quota)) = self.queue.take() else { return };
+        let (Queues { clock, len, for_slots, .. }, turn) = (self.queues, self.turn.take());
+        self.queues.locked(|by_counter, wakers| {
+            let queues = by_counter.get_mut(&counter)?;
+            let position = queues.iter().position(|queue| queue.quota == *quota)?;
+            let queue = &mut queues[position];
+            if queue.get_up(self.number) || turn.is_some() {
+                let now = clock.steady_now();
+                turn.into_iter().for_each(|turn| queue.turns.end(turn, Ending::Abandoned, now));
+                queue.wake_first(now, wakers);
+            }
+            len.fetch_sub(1, SeqCst);
+            queue.members -= 1;
+            if queue.members == 0 {
+                queues.remove(position);
+                for_slots.fetch_sub(quota.is_in_flight().into(), SeqCst);
+            }
+            queues.is_empty().then(|| by_counter.remove(&counter))
+        });
+    }
+
+    fn in_own_queue<T>(&self, change: impl FnOnce(&mut Queue, &mut Wakers) -> T) -> Option<T> {
+        let (counter, quota) = self.queue?;
+        self.queues
+            .locked(|by_counter, wakers| Some(change(find(by_counter, counter, quota)?, wakers)))
     }
 }
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        if self.is_queued() {
-            let next = self.remove_from(&mut self.queues.lock());
-            next.into_iter().for_each(Waker::wake);
-        }
+        self.leave();
     }
 }

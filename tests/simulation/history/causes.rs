@@ -1,6 +1,6 @@
 //! What the failure policy decides needs a cause that the docs allow, and must show.
 
-use super::{Algorithm, Answer, Call, Cost, Ending, FaultKind, History, MS, Policy, Property};
+use super::{Algorithm, Answer, Call, Cost, Ending, FaultKind, History, Policy, Property};
 use super::{SECOND, Span, Verb, Violation};
 
 /// The policy may make this many decisions before the log and `health()` must show it.
@@ -60,7 +60,8 @@ pub(super) fn check_silence(history: &History) -> Vec<Violation> {
             matches!(fault.kind, FaultKind::Flaky { .. } | FaultKind::Frozen)
                 || fault.span.to - fault.span.from < 4 * history.setup.deadline
         };
-        let has_long_outage_only = !history.setup.faults.iter().any(is_brief);
+        let has_long_outage_only =
+            !history.setup.is_small() && !history.setup.faults.iter().any(is_brief);
         // Calls that come together fail together, so instants are counted.
         let mut instants: Vec<_> =
             by_policy().map(|call| call.span.to / history.setup.deadline).collect();
@@ -97,12 +98,13 @@ fn calm_calls_before(history: &History, index: usize) -> usize {
     own.rev().take_while(|it| !history.setup.is_troubled(replica, it.span)).count()
 }
 
-/// Whether every limit that the policy decided would have let it wait longer.
+/// Whether the policy decided an enforced limit, though every limit that lets it wait had time left.
 fn has_time_left(history: &History, call: &Call) -> bool {
-    let enforced =
-        |(cost, answer): &(&Cost, &Answer)| answer.is_by_policy && !history.limit(cost).is_shadow;
-    let shortest = call.answered().filter(enforced).map(|(cost, _)| cost.max_wait).min();
-    shortest.is_some_and(|wait| call.span.to + 2 * MS < call.span.from + wait)
+    let enforced = || call.answered().filter(|(cost, _)| !history.limit(cost).is_shadow);
+    let shortest = enforced().map(|(cost, _)| cost.max_wait).filter(|&wait| wait > 0).min();
+    enforced().any(|(_, answer)| answer.is_by_policy)
+        && shortest.is_some_and(|wait| call.span.to < call.span.from + wait)
+        && !history.is_crowded(call)
 }
 
 fn is_out_of_use(history: &History, call: &Call) -> bool {

@@ -264,6 +264,14 @@ impl History {
         self.limit(cost).plans[cost.plan]
     }
 
+    /// Whether so many may have waited beside the call that it had no place.
+    fn is_crowded(&self, call: &Call) -> bool {
+        let waits_beside = |other: &&Call| {
+            other.replica == call.replica && other.max_wait() > 0 && other.span.meets(call.span)
+        };
+        self.calls.iter().filter(waits_beside).count() > self.setup.max_waiting
+    }
+
     fn calls_on(&self, counter: Counter) -> impl Iterator<Item = &Call> {
         self.calls.iter().filter(move |call| call.cost_on(counter).is_some())
     }

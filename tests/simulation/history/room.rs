@@ -104,17 +104,12 @@ impl Rooms<'_> {
             }
             !self.has_room(cost, units, Span::new(self.remembers_from(call, cost), call.span.to))
         };
-        let waiting_beside = |other: &&Call| {
-            other.replica == call.replica && other.max_wait() > 0 && other.span.meets(call.span)
-        };
-        let is_crowded =
-            || history.calls.iter().filter(waiting_beside).count() > history.setup.max_waiting;
         // One that cannot have its turn in time is refused, whether a fault or its own caller is to blame.
         let is_kept_from_asking = history.setup.is_troubled(call.replica, call.span)
             || history.setup.is_small()
             || call.unpolled.is_some();
         call.answered().any(|(cost, answer)| !answer.fits && is_explained(cost))
-            || call.max_wait() > 0 && (is_crowded() || is_kept_from_asking)
+            || call.max_wait() > 0 && (history.is_crowded(call) || is_kept_from_asking)
     }
 
     /// A lease can count the takes that are under way, and what the fallback has admitted.

@@ -54,9 +54,9 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
     }
     for ((counter, budget), mut grants) in budgets {
         // Within one instant the order is not known, so the one that suits them best is taken.
-        grants.sort_by_key(|grant| {
-            (grant.at, grant.plan.burst - grant.need.min(grant.plan.burst) + grant.kept)
-        });
+        let room_after = |it: &Grant<'_>| it.plan.burst.saturating_sub(it.need) + it.kept;
+        let is_in_flight = history.setup.limits[counter.limit].algorithm == Algorithm::InFlight;
+        grants.sort_by_key(|it| (it.at, is_in_flight && it.call.released > it.at, room_after(it)));
         violations.extend(check_budget(history, counter, budget, &grants));
     }
     violations

@@ -1,4 +1,28 @@
 //! What this process holds on one counter, and how much of that the backend is known to count.
+//!
+//! The backend keeps two totals for this process, `taken` and `released`, and counts their difference.
+//! Every message carries both, and the backend keeps the greater of its own and the message's. A message
+//! can therefore be lost, repeated or overtaken. Only one thing cannot be mended that way: a take that
+//! got no answer, which the backend may or may not have added. Then the account starts a new *epoch*,
+//! whose totals replace the old ones, and in which a late take of the old epoch adds nothing.
+//!
+//! These hold between calls:
+//!
+//! 1. `asking <= live`, and `live` is all that running requests hold or have asked for.
+//! 2. Within an epoch, `released <= taken`, and neither falls.
+//! 3. `taken - released` covers every unit that is held, unless the account is in doubt. A unit that
+//!    the fallback admitted puts it in doubt, so the next epoch counts that unit.
+//! 4. A new epoch counts all of `live`, even the takes that are under way. It may count too many for a
+//!    round trip, and never too few.
+//! 5. The account is forgotten only when nothing is live and the backend has no entry, or when that
+//!    entry's lease has run out.
+//!
+//! | A take ends | In its own epoch | In a later one, which counted it already |
+//! |---|---|---|
+//! | Admitted | `taken` grows, and `released` does when the hold is dropped | `released` grows when the hold is dropped |
+//! | Denied, or never sent | Nothing changes | `released` grows at once |
+//! | With no answer | The account is in doubt | `released` grows when the request lets go |
+//! | With news of a reset | A new epoch counts only the takes under way, and older holds release nothing | The news is old, and changes nothing |
 
 use std::time::Duration;
 
@@ -150,9 +174,6 @@ impl Account {
 
     /// Returns whether the backend has to be told.
     pub(super) fn release(&mut self, units: u64, grant: Grant) -> bool {
-        if grant.epoch < self.first_epoch {
-            return false;
-        }
         self.live -= u128::from(units);
         let is_in_lease = grant.is_in_lease || grant.epoch != self.epoch;
         self.released += u128::from(if is_in_lease { units } else { 0 });

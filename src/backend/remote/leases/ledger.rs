@@ -94,14 +94,17 @@ impl Ledger {
         grant
     }
 
-    pub(super) fn release(&mut self, counter: Fingerprint, units: u64, grant: Grant) {
-        let Some(account) = self.accounts.get_mut(&counter) else { return };
+    /// Returns whether the units still counted, which they do not after a reset.
+    pub(super) fn release(&mut self, counter: Fingerprint, units: u64, grant: Grant) -> bool {
+        let account = self.accounts.get_mut(&counter).filter(|it| grant.epoch >= it.first_epoch);
+        let Some(account) = account else { return false };
         let has_news = account.release(units, grant);
         if account.is_closed() {
             self.remove(counter);
         } else if has_news {
             self.mark_due(counter);
         }
+        true
     }
 
     /// Lists every account for renewal.

@@ -24,6 +24,9 @@ use crate::identity::Fingerprint;
 /// How many leases a flush sends at once.
 const FLUSH_BATCH: usize = 1_024;
 
+/// Counters whose lease has been lowered, each with the units that are certain to have come free.
+type Released = SmallVec<[(Fingerprint, u64); 2]>;
+
 #[derive(Debug, Default)]
 pub(super) struct Leases {
     ledger: Mutex<Ledger>,
@@ -38,14 +41,14 @@ impl Leases {
 
 /// A request with checks in flight, from before it is sent until it is decided. If it is dropped
 /// sooner, whatever it may have taken is released.
-pub(crate) struct Taking<'a> {
+pub(crate) struct LeasedChecks<'a> {
     remote: &'a RemoteCounters,
     checks: &'a [Check<'a>],
     /// One for each check, until the request is decided.
     leases: SmallVec<[Option<Lease>; 2]>,
 }
 
-impl<'a> Taking<'a> {
+impl<'a> LeasedChecks<'a> {
     pub(crate) fn new(remote: &'a RemoteCounters, checks: &'a [Check<'a>]) -> Self {
         let (length, mut ledger) = (remote.lease_length(), remote.leases().ledger());
         let lease =
@@ -63,15 +66,23 @@ impl<'a> Taking<'a> {
     /// its grant, and must be [released](RemoteCounters::release).
     pub(crate) fn decided(mut self, answers: &[Answer], statuses: &mut [Status]) {
         let (is_admitted, leases) = (admits(statuses), std::mem::take(&mut self.leases));
+        let mut released = Released::new();
         let mut ledger = self.remote.leases().ledger();
         for (index, check, lease) in takes(self.checks, &leases) {
             let status = &mut statuses[index];
-            let answer = answers[index].as_ref().ok().map(Status::in_flight);
+            let is_held = is_admitted && status.fits;
+            let answer = match &answers[index] {
+                Ok(status) => Some(status.in_flight()),
+                // It took nothing there and holds nothing here, just as if it had been denied.
+                Err(failure) if !failure.may_have_run() && !is_held => Some(InFlight::default()),
+                Err(_) => None,
+            };
             let (grant, mut usage) = (ledger.answered(check, lease, answer), status.in_flight());
-            if is_admitted && status.fits {
+            if is_held {
                 usage.grant = Grant { generation: usage.grant.generation, ..grant };
             } else {
                 ledger.release(check.counter(), check.holds(), grant);
+                released.extend(grant.is_in_lease.then(|| (check.counter(), 0)));
                 // Another shard, or the failure policy, refused what this one had taken.
                 let given_back = if usage.has_taken { check.holds() } else { 0 };
                 usage =
@@ -79,21 +90,22 @@ impl<'a> Taking<'a> {
             }
             status.answer_in_flight(status.fits, usage);
         }
-        self.remote.attend_to(ledger);
+        self.remote.announce(ledger, &released);
     }
 }
 
-impl Drop for Taking<'_> {
+impl Drop for LeasedChecks<'_> {
     fn drop(&mut self) {
         if self.leases.is_empty() {
             return;
         }
-        let mut ledger = self.remote.leases().ledger();
+        let (mut ledger, mut released) = (self.remote.leases().ledger(), Released::new());
         for (_, check, lease) in takes(self.checks, &self.leases) {
             let grant = ledger.answered(check, lease, None);
             ledger.release(check.counter(), check.holds(), grant);
+            released.push((check.counter(), 0));
         }
-        self.remote.attend_to(ledger);
+        self.remote.announce(ledger, &released);
     }
 }
 
@@ -109,8 +121,14 @@ fn takes<'a>(
 impl RemoteCounters {
     pub(crate) fn release(&self, counter: Fingerprint, units: u64, grant: Grant) {
         let mut ledger = self.leases().ledger();
-        ledger.release(counter, units, grant);
+        let freed = if ledger.release(counter, units, grant) { units } else { 0 };
+        self.announce(ledger, &[(counter, freed)]);
+    }
+
+    /// Tells the backend, and this process's waiters, of changes to the ledger.
+    fn announce(&self, ledger: MutexGuard<'_, Ledger>, released: &[(Fingerprint, u64)]) {
         self.attend_to(ledger);
+        released.iter().for_each(|&(counter, freed)| self.listeners().tell(counter, freed));
     }
 
     /// Waits until the backend knows of every release so far.

@@ -17,6 +17,8 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct Breaker {
     state: State,
     failures_in_a_row: u32,
+    /// A replica or a full server still answers reads, and fails only what writes.
+    failures_since_write: u32,
 }
 
 enum State {
@@ -46,7 +48,8 @@ pub(super) enum Attempt {
 impl Breaker {
     pub(super) fn new(is_proved: bool) -> Self {
         let unproved = State::AwaitingProbe { at: Instant::now() };
-        Self { state: if is_proved { State::Connected } else { unproved }, failures_in_a_row: 0 }
+        let state = if is_proved { State::Connected } else { unproved };
+        Self { state, failures_in_a_row: 0, failures_since_write: 0 }
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -92,7 +95,7 @@ impl Breaker {
             },
             State::Probing { since, probe } => match ready!(probe.poll_unpin(cx)) {
                 Ok(round_trip) if round_trip <= good_enough => {
-                    self.failures_in_a_row = 0;
+                    self.record_reply(true);
                     (State::Connected, Attempt::Proved(round_trip))
                 }
                 result => {
@@ -109,9 +112,11 @@ impl Breaker {
         Poll::Ready(attempt)
     }
 
-    /// Only a write ends a run of failures, since a replica or a full server still answers reads.
-    pub(super) fn record_write(&mut self) {
+    pub(super) fn record_reply(&mut self, has_written: bool) {
         self.failures_in_a_row = 0;
+        if has_written {
+            self.failures_since_write = 0;
+        }
     }
 
     /// The connection was found closed, which is no failure.
@@ -122,14 +127,16 @@ impl Breaker {
     }
 
     /// Any failure may mean that the address now leads elsewhere, so the connection is replaced.
-    /// Returns whether this makes an outage.
+    /// Returns whether this makes an outage. Where reads were answered in between, a probe decides
+    /// that, since a backend that denies every request writes nothing, however well it is.
     pub(super) fn record_failure(&mut self) -> bool {
         self.record_disconnection();
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
-        let is_outage = self.failures_in_a_row >= FAILURES_TO_OPEN;
-        if is_outage && matches!(self.state, State::Disconnected | State::Connecting(_)) {
+        self.failures_since_write = self.failures_since_write.saturating_add(1);
+        let needs_probe = self.failures_since_write >= FAILURES_TO_OPEN;
+        if needs_probe && matches!(self.state, State::Disconnected | State::Connecting(_)) {
             self.state = State::AwaitingProbe { at: Instant::now() };
         }
-        is_outage
+        self.failures_in_a_row >= FAILURES_TO_OPEN
     }
 }

@@ -129,7 +129,7 @@ impl Calls {
 /// A settlement may queue for any time.
 fn waiting_since(caller: &Caller, sent: Instant) -> Instant {
     match caller.kind {
-        JobKind::Decision => caller.submitted,
+        JobKind::Decision | JobKind::Turn => caller.submitted,
         JobKind::Settlement { .. } => sent,
     }
 }

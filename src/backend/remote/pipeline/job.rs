@@ -4,7 +4,7 @@ use tokio::sync::oneshot;
 
 use super::driver::Request;
 use crate::backend::remote::flush::FlushGuard;
-use crate::backend::remote::{Answers, Failure, Pending, Records, answer};
+use crate::backend::remote::{Answers, Asker, Failure, Pending, Records, answer};
 use crate::clock::Instant;
 use crate::counter::{Check, Checks, Op, OwnedCheck};
 
@@ -16,6 +16,7 @@ pub(super) struct Job {
 pub(super) struct Caller {
     pub(super) submitted: Instant,
     pub(super) kind: JobKind,
+    pub(super) asker: Asker,
     checks: usize,
     /// `None` once the caller has been told.
     sender: Option<oneshot::Sender<Answers>>,
@@ -25,6 +26,8 @@ pub(super) struct Caller {
 #[derive(Clone, Copy)]
 pub(super) enum JobKind {
     Decision,
+    /// The decision of a waiter whose turn it is.
+    Turn,
     Settlement {
         /// How many were merged into this one, itself included.
         count: u64,
@@ -37,12 +40,14 @@ impl Job {
     /// Its deadline counts from `submitted`.
     pub(super) fn decision(
         checks: &[Check<'_>],
+        asker: Asker,
         submitted: Instant,
         records: &Records,
     ) -> (Self, Pending) {
         let outlives_its_caller = |check: &Check<'_>| check.wants_receipt || is_charge(check.op);
         let guard = checks.iter().any(outlives_its_caller).then(|| records.unflushed.guard());
-        Self::new(checks, JobKind::Decision, submitted, guard)
+        let kind = if asker.turn.is_some() { JobKind::Turn } else { JobKind::Decision };
+        Self::new(checks, kind, asker, submitted, guard)
     }
 
     pub(super) fn settlement(
@@ -52,19 +57,32 @@ impl Job {
     ) -> (Self, Pending) {
         // A lease that fails is sent again, and so is not lost.
         let count = u64::from(check.op != Op::Renew);
-        Self::new(&[check], JobKind::Settlement { count, voids_denials }, Instant::now(), guard)
+        Self::new(
+            &[check],
+            JobKind::Settlement { count, voids_denials },
+            Asker::default(),
+            Instant::now(),
+            guard,
+        )
     }
 
     fn new(
         checks: &[Check<'_>],
         kind: JobKind,
+        asker: Asker,
         submitted: Instant,
         flush_guard: Option<FlushGuard>,
     ) -> (Self, Pending) {
         let (sender, pending) = oneshot::channel();
         let request = checks.iter().map(|check| check.into_owned()).collect();
         let (checks, sender) = (checks.len(), Some(sender));
-        (Self { request, caller: Caller { submitted, kind, checks, sender, flush_guard } }, pending)
+        (
+            Self {
+                request,
+                caller: Caller { submitted, kind, asker, checks, sender, flush_guard },
+            },
+            pending,
+        )
     }
 
     pub(super) fn checks(&self) -> Checks<'_> {
@@ -81,7 +99,8 @@ impl Job {
         self.caller.has_left() && !self.is_charge()
     }
 
-    /// Ends a job that was sent. Returns the refunds that are due if its caller has left.
+    /// Ends a job that was sent. Returns the refunds that are due if its caller has left, or has
+    /// given it up to ask again.
     #[must_use]
     pub(super) fn finish(mut self, answers: Answers, records: &Records) -> Vec<Job> {
         if let JobKind::Settlement { count, voids_denials } = self.caller.kind {
@@ -93,8 +112,12 @@ impl Job {
                 records.monitor.settlements_lost(count, failure.clone().into());
             }
         }
-        let Some(sender) = self.caller.sender.take() else { return Vec::new() };
-        let Err(answers) = sender.send(answers) else { return Vec::new() };
+        records.listeners.ran(&self.request[0].as_check());
+        let unread = match self.caller.sender.take() {
+            Some(sender) => sender.send(answers).err(),
+            None => self.caller.asker.asks_again.then_some(answers),
+        };
+        let Some(answers) = unread else { return Vec::new() };
         let refunds = answer::refunds_if_cancelled(&self.checks(), &answers).into_iter();
         refunds.map(|refund| self.followed_by(refund)).collect()
     }
@@ -130,7 +153,8 @@ impl Caller {
     /// Tells the caller, if it is still there, not to wait any longer.
     pub(super) fn fail(&mut self, failure: &Failure, records: &Records) {
         if let Some(sender) = self.sender.take_if(|sender| !sender.is_closed()) {
-            if matches!((self.kind, failure), (JobKind::Decision, Failure::Overloaded)) {
+            self.asker.turn = None;
+            if matches!((self.kind, failure), (JobKind::Decision, Failure::Overloaded { .. })) {
                 records.monitor.request_shed();
             }
             let _it_may_have_just_left = sender.send(failure.for_each_of(self.checks));

@@ -59,7 +59,7 @@ pub(crate) async fn decide<'a, F: Future<Output = Answers>>(
     schedule: Schedule,
     ask: impl Fn(Checks<'a>) -> F,
 ) -> Answers {
-    let (mut asked, mut answers) = (checks.to_vec(), Failure::Overloaded.for_each_of(checks.len()));
+    let (mut asked, mut answers) = (checks.to_vec(), Failure::SHED.for_each_of(checks.len()));
     let parts = parts(checks, sharing);
     let mut waiting = &parts[..];
     while !waiting.is_empty() {

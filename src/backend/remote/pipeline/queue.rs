@@ -18,8 +18,9 @@ pub(super) struct Queue {
 
 #[derive(Default)]
 pub(super) struct Contents {
-    /// The oldest first.
-    decisions: VecDeque<Job>,
+    decisions: Decisions,
+    /// Waiters have time, so their decisions get only a share of the backend.
+    turns: Decisions,
     settlements: Settlements,
     /// While there is one, nothing waits here.
     pub(super) outage: Option<Error>,
@@ -31,6 +32,10 @@ pub(super) struct Contents {
     sleeper: Option<(Waker, usize)>,
 }
 
+/// The oldest first.
+#[derive(Default)]
+struct Decisions(VecDeque<Job>);
+
 impl Queue {
     pub(super) fn new(max_decisions: usize) -> Self {
         Self { max_decisions, state: Mutex::default() }
@@ -40,16 +45,16 @@ impl Queue {
     /// it joins another.
     pub(super) fn push(&self, job: Job, settling: Option<&mut Settling>, records: &Records) {
         let mut state = self.state();
-        let failure = match (&state.outage, job.caller.kind) {
-            (Some(error), _) => Some(Failure::Down(error.clone())),
-            (None, JobKind::Decision) => {
-                (state.decisions.len() >= self.max_decisions).then_some(Failure::Overloaded)
+        let failure = match (state.outage.clone(), job.caller.kind) {
+            (Some(error), _) => Some(Failure::OutOfUse(error)),
+            (None, kind @ (JobKind::Decision | JobKind::Turn)) => {
+                (state.decisions_of(kind).0.len() >= self.max_decisions).then_some(Failure::SHED)
             }
             (None, JobKind::Settlement { .. }) => match (state.settlements.merge(&job), settling) {
                 (Some(merged), settling) => {
                     return settling.into_iter().for_each(|it| *it = merged.clone());
                 }
-                (None, _) if state.settlements.is_full() => Some(Failure::Overloaded),
+                (None, _) if state.settlements.is_full() => Some(Failure::SHED),
                 (None, settling) => {
                     state.settlements.push_back(job, settling.as_deref());
                     return wake_if_due(state);
@@ -62,7 +67,7 @@ impl Queue {
                 self.refuse([job], &failure, records);
             }
             None => {
-                state.insert_decision(job);
+                state.decisions_of(job.caller.kind).insert(job);
                 wake_if_due(state);
             }
         }
@@ -89,10 +94,15 @@ impl Queue {
         Poll::Pending
     }
 
+    /// Has the worker look at its deadlines again, for a job that is older than it was pushed.
+    pub(super) fn wake(&self) {
+        let sleeper = self.state().sleeper.take();
+        sleeper.into_iter().for_each(|(worker, _)| worker.wake());
+    }
+
     pub(super) fn close(&self) {
-        let mut state = self.state();
-        state.is_closed = true;
-        wake_if_due(state);
+        self.state().is_closed = true;
+        self.wake();
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, Contents> {
@@ -101,8 +111,8 @@ impl Queue {
 }
 
 fn wake_if_due(mut state: MutexGuard<'_, Contents>) {
-    let (waiting, is_closed) = (state.len(), state.is_closed);
-    let sleeper = state.sleeper.take_if(|(_, length)| is_closed || waiting >= *length);
+    let waiting = state.len();
+    let sleeper = state.sleeper.take_if(|(_, length)| waiting >= *length);
     drop(state);
     if let Some((worker, _)) = sleeper {
         worker.wake();
@@ -111,53 +121,55 @@ fn wake_if_due(mut state: MutexGuard<'_, Contents>) {
 
 impl Contents {
     pub(super) fn len(&self) -> usize {
-        self.decisions.len() + self.settlements.len()
+        self.decisions.0.len() + self.turns.0.len() + self.settlements.len()
     }
 
     pub(super) fn oldest_decision(&self) -> Option<Instant> {
-        self.decisions.front().map(|job| job.caller.submitted)
-    }
-
-    /// A later part of a request is as old as the request, and so goes ahead of newer ones.
-    fn insert_decision(&mut self, job: Job) {
-        let is_ahead = |other: &Job| other.caller.submitted <= job.caller.submitted;
-        if self.decisions.back().is_none_or(is_ahead) {
-            self.decisions.push_back(job);
-        } else {
-            self.decisions.insert(self.decisions.partition_point(is_ahead), job);
-        }
+        self.decisions.oldest().into_iter().chain(self.turns.oldest()).min()
     }
 
     /// Takes the decisions that have waited for `time` or longer.
     pub(super) fn take_older_than(&mut self, time: Duration, now: Instant) -> Vec<Job> {
-        let old = self.decisions.partition_point(|job| job.caller.submitted + time <= now);
-        self.decisions.drain(..old).collect()
+        let lines = [&mut self.decisions.0, &mut self.turns.0].into_iter();
+        let old = lines.flat_map(|jobs| {
+            let old = jobs.partition_point(|job| job.caller.submitted + time <= now);
+            jobs.drain(..old)
+        });
+        old.collect()
     }
 
     pub(super) fn take_settlements(&mut self) -> Vec<Job> {
         std::iter::from_fn(|| self.settlements.pop_front()).collect()
     }
 
-    /// Takes jobs in the order they came, until they hold `checks` checks. Once a decision was
+    /// Takes jobs in the order they came, until they hold `size` checks. Once a decision was
     /// submitted before `overdue`, settlements ahead of it get only half of a batch.
-    pub(super) fn take_batch(&mut self, checks: usize, overdue: Option<Instant>) -> Vec<Job> {
-        let (mut batch, mut taken) = (Vec::with_capacity(checks.min(self.len())), 0);
-        while taken < checks {
-            let is_settlement_next = match (self.settlements.front(), self.oldest_decision()) {
-                (Some(_), decision @ Some(_)) if decision < overdue && taken >= checks / 2 => false,
+    ///
+    /// Waiters' turns get a quarter of it whatever else waits, and never more than half.
+    pub(super) fn take_batch(&mut self, size: usize, overdue: Option<Instant>) -> Vec<Job> {
+        let (mut batch, mut taken) = (Vec::with_capacity(size.min(self.len())), 0);
+        let others_share = size - self.turns.0.len().min(size / 4);
+        while taken < others_share {
+            let is_settlement_next = match (self.settlements.front(), self.decisions.oldest()) {
+                (Some(_), decision @ Some(_)) if decision < overdue && taken >= size / 2 => false,
                 (Some(settlement), Some(decision)) => settlement.caller.submitted <= decision,
                 (settlement, _) => settlement.is_some(),
             };
             let job = if is_settlement_next {
                 self.settlements.pop_front()
             } else {
-                self.decisions.pop_front()
+                self.decisions.pop()
             };
             let Some(job) = job else { break };
-            if is_settlement_next || !job.is_withdrawn() {
-                taken += job.request.len();
-                batch.push(job);
-            }
+            taken += job.request.len();
+            batch.push(job);
+        }
+        let size = size.min(taken + size / 2);
+        while taken < size
+            && let Some(job) = self.turns.pop()
+        {
+            taken += job.request.len();
+            batch.push(job);
         }
         batch
     }
@@ -166,9 +178,34 @@ impl Contents {
     pub(super) fn put_back(&mut self, batch: impl DoubleEndedIterator<Item = Job>) {
         for job in batch.rev() {
             match job.caller.kind {
-                JobKind::Decision => self.decisions.push_front(job),
                 JobKind::Settlement { .. } => self.settlements.push_front(job),
+                kind => self.decisions_of(kind).0.push_front(job),
             }
         }
+    }
+
+    fn decisions_of(&mut self, kind: JobKind) -> &mut Decisions {
+        if matches!(kind, JobKind::Turn) { &mut self.turns } else { &mut self.decisions }
+    }
+}
+
+impl Decisions {
+    fn oldest(&self) -> Option<Instant> {
+        self.0.front().map(|job| job.caller.submitted)
+    }
+
+    /// A later part of a request is as old as the request, and so goes ahead of newer ones.
+    fn insert(&mut self, job: Job) {
+        let is_ahead = |other: &Job| other.caller.submitted <= job.caller.submitted;
+        if self.0.back().is_none_or(is_ahead) {
+            self.0.push_back(job);
+        } else {
+            self.0.insert(self.0.partition_point(is_ahead), job);
+        }
+    }
+
+    /// It drops those whose callers have left.
+    fn pop(&mut self) -> Option<Job> {
+        std::iter::from_fn(|| self.0.pop_front()).find(|job| !job.is_withdrawn())
     }
 }

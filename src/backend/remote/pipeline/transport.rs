@@ -6,14 +6,14 @@ use futures_util::future::{BoxFuture, FutureExt};
 
 use super::parts::{self, Schedule, Sharing};
 use super::{Driver, Job, Pipeline};
-use crate::backend::remote::{Answers, Failure, Pending, Records, Settling, Transport};
+use crate::backend::remote::{Answers, Asker, Failure, Pending, Records, Settling, Transport};
 use crate::clock::{self, Clock, Instant};
 use crate::counter::{Check, Checks, Op};
 use crate::error::Error;
 
 impl<D: Driver> Transport for Pipeline<D> {
-    fn decide(&self, checks: &[Check<'_>]) -> Pending {
-        let (job, pending) = Job::decision(checks, Instant::now(), &self.records);
+    fn decide(&self, checks: &[Check<'_>], asker: Asker) -> Pending {
+        let (job, pending) = Job::decision(checks, asker, Instant::now(), &self.records);
         match self.driver.sharing().filter(|sharing| !sharing.holds_for(checks)) {
             None => self.submit(job, None),
             // As a task, so that the parts are given back even if the caller leaves between them.
@@ -71,8 +71,10 @@ impl<D: Driver> Pipeline<D> {
                     tokio::time::timeout_at(clock::for_timer(submitted + deadline), refunded);
                 (1, in_time.map(|refunded| refunded.ok()?.ok()).left_future())
             } else {
-                let (job, pending) = Job::decision(&part, submitted, &self.records);
+                let (job, pending) =
+                    Job::decision(&part, job.caller.asker.clone(), submitted, &self.records);
                 self.submit(job, None);
+                self.queues.load()[self.driver.partition_of(part[0].key)].wake();
                 (part.len(), pending.map(Result::ok).right_future())
             };
             answers.map(move |it: Option<Answers>| {

@@ -67,9 +67,7 @@ impl<D: Driver> Worker<D> {
         if let Some(Err(failure)) = reply.answers.iter().flatten().find(|answer| answer.is_err()) {
             return self.fail(failure.clone().into());
         }
-        if reply.has_written {
-            self.breaker.record_write();
-        }
+        self.breaker.record_reply(reply.has_written);
         let now = Instant::now();
         (self.last_reply, self.silent_since) = (Some(now), None);
         let (round_trip, mut queue) = (now - call.sent, self.queue.state());
@@ -84,7 +82,7 @@ impl<D: Driver> Worker<D> {
         match attempt {
             Attempt::Connected => {}
             Attempt::ConnectionFailed(error) => {
-                self.refuse_decisions(&error);
+                self.refuse_decisions(&Failure::Down(error.clone()));
                 self.fail(error);
             }
             Attempt::Proved(round_trip) => {
@@ -114,14 +112,15 @@ impl<D> Worker<D> {
         if self.queue.state().outage.replace(error.clone()).is_none() {
             self.records.monitor.outage_began(&error);
         }
-        self.refuse_decisions(&error);
+        let failure = Failure::OutOfUse(error);
+        self.refuse_decisions(&failure);
         let settlements = self.queue.state().take_settlements();
-        self.queue.refuse(settlements, &Failure::Down(error), &self.records);
+        self.queue.refuse(settlements, &failure, &self.records);
     }
 
-    fn refuse_decisions(&self, error: &Error) {
+    fn refuse_decisions(&self, failure: &Failure) {
         let decisions = self.queue.state().take_older_than(Duration::ZERO, Instant::now());
-        self.queue.refuse(decisions, &Failure::Down(error.clone()), &self.records);
+        self.queue.refuse(decisions, failure, &self.records);
     }
 }
 

@@ -185,7 +185,7 @@ impl<D: Driver> Worker<D> {
         let batch = queue.take_batch(size, now.checked_sub(self.window.spare_time() / 4));
         drop(queue);
         if !too_late.is_empty() {
-            self.queue.refuse(too_late, &self.cause_of_delay(now), &self.records);
+            self.queue.refuse(too_late, &self.cause_of_delay(now, false), &self.records);
         }
         (!batch.is_empty()).then_some(batch)
     }
@@ -193,9 +193,8 @@ impl<D: Driver> Worker<D> {
     fn keep_deadlines(&mut self, now: Instant) {
         let expired = self.queue.state().take_older_than(self.deadline, now);
         if !expired.is_empty() || self.calls.next_expiry().is_some_and(|at| at <= now) {
-            let failure = self.cause_of_delay(now);
-            self.queue.refuse(expired, &failure, &self.records);
-            self.calls.expire(now, &failure, &self.records);
+            self.queue.refuse(expired, &self.cause_of_delay(now, false), &self.records);
+            self.calls.expire(now, &self.cause_of_delay(now, true), &self.records);
         }
         if self.silent_since.is_some_and(|since| since + self.deadline <= now) {
             self.fail(silence(&*self.driver, self.deadline));
@@ -203,9 +202,9 @@ impl<D: Driver> Worker<D> {
     }
 
     /// A partition that keeps answering is well, however much waits for it.
-    fn cause_of_delay(&self, now: Instant) -> Failure {
+    fn cause_of_delay(&self, now: Instant, was_sent: bool) -> Failure {
         if self.last_reply.is_some_and(|heard| now < heard + self.deadline * 3 / 4) {
-            return Failure::Overloaded;
+            return Failure::Overloaded { was_sent };
         }
         Failure::Down(silence(&*self.driver, self.deadline))
     }

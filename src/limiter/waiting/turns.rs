@@ -1,0 +1,172 @@
+//! When the first request of a queue may ask the backend.
+//!
+//! Asking is a *turn*. The newest answer to a turn is the queue's *forecast* of the counter.
+//!
+//! | The first request may ask | When |
+//! |---|---|
+//! | Beside others | The forecast is certain of room for it and for all who have asked since |
+//! | Alone | The forecast says that it should fit by now, or there is no forecast, or there is news of room |
+//! | Not at all | For a short while after a call has failed |
+//!
+//! A wrong forecast costs a call or a moment, and never admits anyone, since the backend decides.
+
+use std::sync::Weak;
+
+use crate::clock::Micros;
+use crate::counter::Status;
+
+#[derive(Debug, Default)]
+pub(super) struct Turns {
+    forecast: Option<Forecast>,
+    /// Whether the counter may have more room than the forecast says.
+    has_news: bool,
+    backs_off_until: Micros,
+    /// How many turns there have been. It numbers them.
+    count: u64,
+    /// The units of all turns, less those that this process has freed.
+    claimed: i128,
+    /// How many turns have not ended. It leaves out those up to `written_off`.
+    open: usize,
+    written_off: u64,
+    /// It lives until the backend has answered the latest turn.
+    latest_call: Weak<()>,
+    /// Since when the open turns have been known to have their answers.
+    answered_since: Option<Micros>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Turn {
+    number: u64,
+    /// What had been claimed as it began, its own units included.
+    claimed: i128,
+    began: Micros,
+}
+
+/// How a turn ended.
+pub(super) enum Ending {
+    Answered(Answer),
+    /// Nobody is to ask before then.
+    Failed {
+        retry_at: Micros,
+    },
+    /// Its request has gone elsewhere, or away.
+    Abandoned,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Answer {
+    pub(super) status: Status,
+    /// Whether the key is locked out, so that every request would be refused.
+    pub(super) is_locked_out: bool,
+    /// When to ask again whatever the status says, since room can come that nobody announces.
+    pub(super) expires: Micros,
+}
+
+#[derive(Debug)]
+struct Forecast {
+    answer: Answer,
+    turn: Turn,
+    received: Micros,
+}
+
+impl Turns {
+    /// When the first request, which needs `units`, may ask.
+    pub(super) fn next_at(&self, units: u64) -> Micros {
+        let alone = match &self.forecast {
+            _ if self.open > 0 => Micros::MAX,
+            Some(forecast) if !self.has_news => {
+                forecast.fits_at(units).unwrap_or(0).min(forecast.answer.expires)
+            }
+            _ => 0,
+        };
+        alone.max(self.backs_off_until).min(self.certain_at(units))
+    }
+
+    /// From when there is room for `units` beside all that has been claimed, unless others take it.
+    ///
+    /// It counts from when the forecast was received, which is later than it was true.
+    pub(super) fn certain_at(&self, units: u64) -> Micros {
+        let Some(Forecast { answer, turn, received }) = &self.forecast else { return Micros::MAX };
+        let wanted = self.claimed - turn.claimed + i128::from(units);
+        let wait = if answer.is_locked_out { Some(0) } else { answer.status.wait_for(wanted) };
+        wait.map_or(Micros::MAX, |wait| received.saturating_add(wait).max(self.backs_off_until))
+    }
+
+    /// A time before which `units` are known not to fit, or 0.
+    pub(super) fn no_room_before(&self, units: u64) -> Micros {
+        let forecast = self.forecast.as_ref().filter(|_| self.open == 0 && !self.has_news);
+        forecast.map_or(0, |forecast| match &forecast.answer {
+            Answer { is_locked_out: true, .. } => 0,
+            Answer { status, .. } if status.quota.is_in_flight() && status.locked_for() == 0 => 0,
+            Answer { status, .. } if status.quota.is_in_flight() => {
+                forecast.turn.began + status.locked_for()
+            }
+            _ => forecast.fits_at(units).unwrap_or(0),
+        })
+    }
+
+    pub(super) fn is_anyone_asking(&self) -> bool {
+        self.open > 0
+    }
+
+    /// The forecast, with its waits counted down to `now`.
+    pub(super) fn status(&self, now: Micros) -> Option<Status> {
+        let Forecast { answer, received, .. } = self.forecast.as_ref()?;
+        Some(answer.status.after(now.saturating_sub(*received)))
+    }
+
+    pub(super) fn hear_of_room(&mut self, freed: u64) {
+        self.has_news = true;
+        self.claimed -= i128::from(freed);
+    }
+
+    pub(super) fn begin(&mut self, units: u64, now: Micros) -> Turn {
+        (self.has_news, self.answered_since) = (false, None);
+        self.count += 1;
+        self.open += 1;
+        self.claimed += i128::from(units);
+        Turn { number: self.count, claimed: self.claimed, began: now }
+    }
+
+    pub(super) fn await_call(&mut self, call: Weak<()>) {
+        self.latest_call = call;
+    }
+
+    pub(super) fn end(&mut self, turn: Turn, ending: Ending, now: Micros) {
+        // A request that was not polled brings an old answer.
+        if turn.number <= self.written_off {
+            return;
+        }
+        self.open -= 1;
+        let is_newest = self.forecast.as_ref().is_none_or(|it| it.turn.number < turn.number);
+        match ending {
+            Ending::Answered(answer) if is_newest => {
+                let forecast = Forecast { answer, turn, received: now };
+                self.forecast = answer.status.is_binding().then_some(forecast);
+            }
+            Ending::Answered(_) => {}
+            Ending::Failed { retry_at } => {
+                (self.has_news, self.backs_off_until) = (true, retry_at.max(self.backs_off_until));
+            }
+            Ending::Abandoned => self.has_news = true,
+        }
+    }
+
+    /// Stops waiting for requests that have had their answers for `patience`, and have not run.
+    pub(super) fn write_off_the_unpolled(&mut self, patience: Micros, now: Micros) {
+        let is_answered = self.open > 0 && self.latest_call.strong_count() == 0;
+        if is_answered && now >= *self.answered_since.get_or_insert(now) + patience {
+            (self.open, self.written_off, self.has_news) = (0, self.count, true);
+        }
+    }
+}
+
+impl Forecast {
+    /// When to ask for `units`, so that the question reaches the backend just as they fit. `None` if
+    /// only the backend can tell.
+    fn fits_at(&self, units: u64) -> Option<Micros> {
+        let status = &self.answer.status;
+        let wait = status.wait_for(units.into()).unwrap_or(Micros::MAX);
+        status.is_exact_for(units).then(|| self.turn.began.saturating_add(wait))
+    }
+}

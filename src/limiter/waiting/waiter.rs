@@ -1,0 +1,289 @@
+//! One request's way through the queues.
+//!
+//! ```text
+//!   arrives ── nobody waits ──▶ asks ── fits ──▶ admitted
+//!      │                        │  ▲
+//!      │ others wait:           │  │ its turn
+//!      │ it looks meanwhile     ▼  │
+//!      └──────────────────────▶ sleeps in one queue ── too late ──▶ refused
+//! ```
+//!
+//! A *look* takes nothing. It tells a newcomer at once if it can never fit, or not in time. A request
+//! goes back to sleep when it is denied, when its call fails, and when its turn finds older requests
+//! in the queue of another of its checks.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+
+use super::question::{Ahead, Course, Question};
+use super::queue::{Need, Step};
+use super::queues::Place;
+use super::turns::{Answer, Ending};
+use crate::backend::remote::Asker;
+use crate::clock::{Clock, MILLISECOND, Micros, SECOND};
+use crate::counter::{self, Origin, Status};
+use crate::limiter::observer::Waiting;
+
+/// No other replica says when it releases a slot, so a queue asks this often. It starts at the
+/// shortest, and slows as the wait grows.
+const SHORTEST_POLL: Micros = 10 * MILLISECOND;
+const LONGEST_POLL: Micros = 100 * MILLISECOND;
+/// Many queues poll more slowly still, so that together they ask about 4,000 times a second at most.
+const POLL_SPACING: Micros = 250;
+/// The wait after a failed call doubles from the one to the other.
+const SHORTEST_BACK_OFF: Micros = 10 * MILLISECOND;
+const LONGEST_BACK_OFF: Micros = SECOND;
+
+type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + Sync + 'a>>;
+
+pub(super) struct Waiter<'a> {
+    question: Question<'a>,
+    place: Place<'a>,
+    /// The look of a newcomer, until it has its answer or its turn.
+    look: Option<Boxed<'a, Option<Vec<Status>>>>,
+    /// Its latest answer, and when that came. A refusal is made from it.
+    heard: Option<(Vec<Status>, Micros)>,
+    back_off: Micros,
+    /// From when it is first held back.
+    waiting: Option<Waiting>,
+}
+
+/// Why a sleeper runs again.
+enum Wake {
+    Turn,
+    Looked(Vec<Status>),
+    TooLate,
+}
+
+impl<'a> Waiter<'a> {
+    pub(super) fn new(question: Question<'a>) -> Self {
+        let place = question.limiter.0.queues.arrive();
+        Self {
+            question,
+            place,
+            look: None,
+            heard: None,
+            back_off: SHORTEST_BACK_OFF,
+            waiting: None,
+        }
+    }
+
+    pub(super) fn waited(&self) -> Micros {
+        self.waiting.as_ref().map_or(0, |_| self.now().saturating_sub(self.question.arrived))
+    }
+
+    pub(super) async fn run(&mut self) -> Vec<Status> {
+        let ahead = self.ahead();
+        let mut course = match ahead.iter().position(Option::is_some) {
+            Some(index) => {
+                self.look = Some(Box::pin(self.question.look(ahead, Micros::MAX)));
+                Course::Wait(index)
+            }
+            None => self.ask(None).await,
+        };
+        while let Course::Wait(index) = course {
+            let has_place = self.place.join(&self.question.checks[index], self.need(index));
+            course = match if has_place { self.sleep(index).await } else { Wake::TooLate } {
+                Wake::Turn => match self.ahead().iter().position(Option::is_some) {
+                    Some(other) => Course::Wait(other),
+                    None => self.ask(Some(index)).await,
+                },
+                Wake::Looked(statuses) => self.consider_look(statuses, index),
+                Wake::TooLate => Box::pin(self.give_up(index)).await,
+            };
+        }
+        self.place.leave();
+        let (statuses, _) = self.heard.take().expect("a request ends with an answer");
+        // One that is refused without having waited is an ordinary denial, and starts lockouts.
+        if course == Course::Refuse && self.waiting.is_none() {
+            return Box::pin(self.question.start_lockouts(statuses)).await;
+        }
+        statuses
+    }
+
+    /// Asks for admission. `queue` is the position of the check whose queue has given it a turn.
+    async fn ask(&mut self, queue: Option<usize>) -> Course {
+        let question = self.question;
+        self.look = None;
+        let retries_in = queue.or_else(|| question.most_patient());
+        // One that has been denied is never left to the policy while the backend is in use.
+        let retries_until = match self.heard {
+            Some(_) => Micros::MAX,
+            None => retries_in.map_or(0, |index| question.deadline(index)),
+        };
+        let is_remote = question.limiter.0.remote.is_some();
+        let turn = (is_remote && self.place.has_turn()).then(|| Arc::new(()));
+        let mut call = turn.as_ref().map(Arc::downgrade);
+        let asked = if queue.is_some() { self.now() } else { question.arrived };
+        let checks = question.to_take(self.heard.is_none());
+        let asker = Asker { asks_again: retries_in.is_some(), turn };
+        let mut answer = pin!(question.ask(&checks, asker, retries_until));
+        let statuses = poll_fn(|cx| {
+            let poll = answer.as_mut().poll(cx);
+            if let (Poll::Pending, Some(call)) = (&poll, call.take()) {
+                self.place.hand_on_turn(call, asked);
+            }
+            poll
+        });
+
+        let (statuses, now) = (statuses.await, self.now());
+        let course = match &statuses {
+            Some(statuses) => question.course(statuses, asked),
+            None => retries_in.map_or(Course::Refuse, Course::Wait),
+        };
+        if let Some(index) = queue {
+            let ending = match &statuses {
+                Some(statuses) => Ending::Answered(self.for_the_queue(index, statuses[index], now)),
+                None => Ending::Failed { retry_at: now + self.next_back_off() },
+            };
+            self.place.end_turn(
+                ending,
+                (course == Course::Wait(index)).then(|| self.need(index)),
+                now,
+            );
+        }
+        self.heard = statuses.map(|statuses| (statuses, now)).or(self.heard.take());
+        course
+    }
+
+    fn for_the_queue(&self, index: usize, status: Status, now: Micros) -> Answer {
+        let shared = &*self.question.limiter.0;
+        let lasts = if status.origin == Origin::Fallback {
+            // The backend may be back, and is probed this often.
+            SECOND
+        } else if status.quota.is_in_flight() && shared.remote.is_some() {
+            let poll = (self.waited() / 4).clamp(SHORTEST_POLL, LONGEST_POLL);
+            jittered(poll.max(shared.queues.for_slots() as u64 * POLL_SPACING))
+                .max(status.locked_for())
+        } else {
+            Micros::MAX
+        };
+        let is_locked_out = self.question.is_locked_out(index, &status);
+        Answer { status, is_locked_out, expires: now.saturating_add(lasts) }
+    }
+
+    fn next_back_off(&mut self) -> Micros {
+        let longer = (2 * self.back_off).min(LONGEST_BACK_OFF);
+        jittered(std::mem::replace(&mut self.back_off, longer))
+    }
+
+    async fn sleep(&mut self, index: usize) -> Wake {
+        let (need, clock) = (self.need(index), self.question.clock());
+        let (mut alarm, mut has_slept) = (None, false);
+        poll_fn(|cx| {
+            loop {
+                let now = clock.steady_now();
+                let until = match self.place.step(need, cx.waker(), now) {
+                    Step::Ask(_) if has_slept || now >= need.deadline => {
+                        self.waiting.get_or_insert_with(Waiting::start);
+                        return Poll::Ready(Wake::Turn);
+                    }
+                    Step::Ask(_) => return Poll::Ready(Wake::Turn),
+                    Step::Sleep { until } => until,
+                    // It needs an answer to make its refusal from.
+                    Step::GiveUp if self.heard.is_none() && now < need.deadline => need.deadline,
+                    Step::GiveUp => return Poll::Ready(Wake::TooLate),
+                };
+                if let Some(Poll::Ready(looked)) = self.look.as_mut().map(|it| it.poll_unpin(cx)) {
+                    self.look = None;
+                    if let Some(statuses) = looked {
+                        return Poll::Ready(Wake::Looked(statuses));
+                    }
+                }
+                if Alarm::poll(&mut alarm, clock, until, cx).is_pending() {
+                    if self.look.is_none() {
+                        self.waiting.get_or_insert_with(Waiting::start);
+                    }
+                    has_slept = true;
+                    return Poll::Pending;
+                }
+            }
+        })
+        .await
+    }
+
+    fn consider_look(&mut self, statuses: Vec<Status>, index: usize) -> Course {
+        let (course, now) = (self.question.course(&statuses, self.question.arrived), self.now());
+        self.place.report(&statuses[index], now);
+        self.heard = Some((statuses, now));
+        // A look admits nobody.
+        if course == Course::Proceed { Course::Wait(index) } else { course }
+    }
+
+    /// Ends a request that has no place in the check's queue, or no time left for it. Its refusal has
+    /// the wait that it would have at the back.
+    async fn give_up(&mut self, index: usize) -> Course {
+        let (question, now) = (self.question, self.now());
+        let (check, ahead) = (&question.checks[index], self.ahead());
+        let is_behind = ahead.iter().any(Option::is_some);
+        let forecast = self.place.give_up(now);
+        self.look = None;
+        if let Some((statuses, heard_at)) = &mut self.heard {
+            statuses.iter_mut().for_each(|it| *it = it.after(now.saturating_sub(*heard_at)));
+            if let Some((forecast, ahead)) = forecast {
+                statuses[index] = forecast.at_the_back(check, ahead);
+            }
+            statuses[index].turn_away();
+            return Course::Refuse;
+        }
+        // The backend has never answered it, so it gets one ordinary decision, by the policy if need be.
+        let statuses = match is_behind {
+            true => question.look(ahead, 0).await,
+            false => question.ask(&question.to_take(true), Asker::default(), 0).await,
+        };
+        let statuses = &mut self.heard.insert((statuses.unwrap_or_default(), now)).0;
+        if is_behind {
+            statuses[index].turn_away();
+        }
+        if counter::admits(statuses) { Course::Proceed } else { Course::Refuse }
+    }
+
+    /// It leaves out the queue that has given this request a turn.
+    fn ahead(&self) -> Ahead {
+        let units_ahead = |(index, check)| {
+            let is_cleared = self.place.has_turn() && self.place.is_in_queue_of(check);
+            (self.question.may_wait(index) && !is_cleared).then(|| self.place.units_ahead(check))?
+        };
+        self.question.checks.iter().enumerate().map(units_ahead).collect()
+    }
+
+    fn need(&self, index: usize) -> Need {
+        Need {
+            units: self.question.checks[index].op.need(),
+            deadline: self.question.deadline(index),
+        }
+    }
+
+    fn now(&self) -> Micros {
+        self.question.clock().steady_now()
+    }
+}
+
+/// Up to a quarter shorter, so that requests which began together spread out.
+fn jittered(time: Micros) -> Micros {
+    time - fastrand::u64(..=time / 4)
+}
+
+/// A timer that is moved only to an earlier time, since waking early now and then is cheaper.
+struct Alarm<'a> {
+    at: Micros,
+    sleep: Boxed<'a, ()>,
+}
+
+impl<'a> Alarm<'a> {
+    /// Ready at `at` or sooner, after which there is no alarm.
+    fn poll(
+        alarm: &mut Option<Self>,
+        clock: &'a Clock,
+        at: Micros,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        alarm.take_if(|alarm| at < alarm.at);
+        let set = alarm.get_or_insert_with(|| Self { at, sleep: Box::pin(clock.sleep_until(at)) });
+        set.sleep.as_mut().poll(cx).map(|()| *alarm = None)
+    }
+}
