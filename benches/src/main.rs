@@ -6,6 +6,7 @@ mod algorithms;
 mod application;
 mod cluster;
 mod distance;
+mod far_waiters;
 mod growth;
 mod http;
 mod in_flight;
@@ -39,7 +40,10 @@ fn main() {
         ("instructions", &|| instructions::run(url)),
         ("application", &application::run),
         ("size", &|| assert!(sibling("sizes").status().unwrap().success())),
-        ("waiting", &|| assert!(sibling("waiters").status().unwrap().success())),
+        ("waiting", &|| {
+            assert!(sibling("waiters").status().unwrap().success());
+            far_waiters::run(&redis);
+        }),
         ("redis", &|| on_redis::run(&redis)),
         ("cpu", &|| redis_cpu::run(&redis)),
         ("http", &|| http::run(&redis)),

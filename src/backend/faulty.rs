@@ -1,20 +1,22 @@
 //! A backend that fails on demand.
 
+use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt};
 
-use super::faulty_leases::Entries;
 use super::remote::{
     Answers, Asker, Failure, Pending, Records, RemoteCounters, Settling, Transport, answer,
 };
+use super::store::{Holders, Value};
 use super::{Backend, Built, Counters, IntoCounters, MemoryBackend, MemoryCounters};
 use crate::clock::Clock;
-use crate::counter::{Check, Op};
+use crate::counter::{Check, Checks, Op, Statuses, admits};
 use crate::error::Error;
+use crate::identity::Fingerprint;
 
 /// Stands in for a shared backend, such as Redis, in a test, and fails when told to. Clones share
 /// the counters and the switch.
@@ -42,7 +44,8 @@ pub struct FaultyBackend(Arc<Switched>);
 #[derive(Debug)]
 struct Switched {
     memory: MemoryCounters,
-    leases: Entries,
+    /// Counters in flight, as a store keeps them.
+    leases: Mutex<HashMap<Fingerprint, Vec<u8>>>,
     /// No panic can leave them half-changed.
     records: AssertUnwindSafe<Records>,
     is_failing: AtomicBool,
@@ -54,7 +57,7 @@ impl FaultyBackend {
         let records = AssertUnwindSafe(Records::new("the faulty backend".into()));
         Self(Arc::new(Switched {
             memory: memory.build(),
-            leases: Entries::default(),
+            leases: Mutex::default(),
             records,
             is_failing: AtomicBool::new(false),
         }))
@@ -85,9 +88,47 @@ impl Switched {
         if let Some(error) = self.outage().filter(|_| checks[0].op != Op::Renew) {
             return Failure::OutOfUse(error).for_each_of(checks.len());
         }
-        let statuses = self.leases.run(&self.memory, checks);
+        let statuses = self.run(checks);
         self.records.listeners.ran(&checks[0]);
         statuses.into_iter().map(Ok).collect()
+    }
+
+    /// Rates are counted in memory, and take nothing if there is no room in flight.
+    fn run(&self, checks: &[Check<'_>]) -> Statuses {
+        let mut leases = self.leases.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = self.memory.clock().steady_now();
+        let read = |bytes: Option<&Vec<u8>>| Holders::read(bytes.map_or(&[], Vec::as_slice), now);
+        let judge = |check: &Check<'_>| {
+            check
+                .quota()
+                .is_in_flight()
+                .then(|| read(leases.get(&check.counter())).fits(check, now))
+        };
+        let judged: Vec<_> = checks.iter().map(|check| (check, judge(check))).collect();
+        let has_room =
+            judged.iter().all(|(check, fits)| *fits != Some(false) || check.limit.shadow);
+        let rates = judged.iter().filter(|(_, fits)| fits.is_none());
+        let rates: Checks<'_> =
+            rates.map(|&(&it, _)| if has_room { it } else { it.taking_nothing() }).collect();
+        let mut statuses = Statuses::new();
+        if !rates.is_empty() {
+            self.memory.run(&rates, &mut statuses);
+        }
+        let is_admitted = has_room && admits(&statuses);
+        for (index, (check, fits)) in judged.into_iter().enumerate() {
+            let Some(fits) = fits else { continue };
+            let mut holders = read(leases.get(&check.counter()));
+            let (status, expires) = holders.apply(check, fits, is_admitted, now);
+            statuses.insert(index, status);
+            match expires {
+                Some(expires) if expires > now => {
+                    drop(leases.insert(check.counter(), holders.to_bytes()))
+                }
+                Some(_) => drop(leases.remove(&check.counter())),
+                None => {}
+            }
+        }
+        statuses
     }
 }
 

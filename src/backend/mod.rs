@@ -2,8 +2,6 @@
 
 #[cfg(feature = "test-util")]
 mod faulty;
-#[cfg(feature = "test-util")]
-mod faulty_leases;
 mod memory;
 #[cfg(feature = "postgres")]
 mod postgres;

@@ -165,6 +165,14 @@ impl<'a> Check<'a> {
         Self { op, ..self }
     }
 
+    /// The same question, which may still start a lockout, with no charge.
+    pub(crate) fn taking_nothing(mut self) -> Self {
+        if let Op::Take { take, .. } = &mut self.op {
+            *take = 0;
+        }
+        self
+    }
+
     /// The same question, with no effect.
     pub(crate) fn peek(self) -> Self {
         self.with_op(Op::Peek { need: self.op.need() })

@@ -167,18 +167,13 @@ impl Status {
     }
 
     /// How long until `units` fit at once, or `None` if time alone will not bring that about. Units that
-    /// have been freed since count as negative. Unless it [is exact](Self::is_exact_for), it is too long.
+    /// have been freed since count as negative. For a log it may be too long.
     pub(crate) fn wait_for(&self, units: i128) -> Option<Micros> {
         let room = u64::try_from(i128::from(self.quota.capacity) - units).ok()?;
         match self.quota.is_in_flight() {
             true => (self.used() <= room).then(|| self.locked_for()),
             false => Some(self.wait_until(room)),
         }
-    }
-
-    /// A log's summary knows only when the need that it denied will fit.
-    pub(crate) fn is_exact_for(&self, units: u64) -> bool {
-        self.quota.algorithm != Algorithm::SlidingLog || (!self.fits && self.need == units)
     }
 
     /// Shows the counter as it will stand once the refund of its last charge has landed.

@@ -11,7 +11,7 @@ use super::history::Span;
 use super::recorder::{instant, now};
 
 /// More polls than this at one instant are a loop that waits for nothing.
-const MOST_POLLS: u32 = 100_000;
+const MOST_POLLS: u32 = 5_000;
 
 /// The times in which nothing behind it is polled. Clones share them.
 #[derive(Clone, Debug, Default)]

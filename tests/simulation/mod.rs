@@ -34,7 +34,8 @@ use crate as api;
 const FIXED_SEEDS: Range<u64> = 0..600;
 
 /// Each of these once failed.
-const KEPT_SEEDS: &[u64] = &[];
+const KEPT_SEEDS: &[u64] =
+    &[376, 449, 504, 1189, 1482, 1694, 2068, 2902, 4879, 5804, 6379, 8016, 9936, 12054];
 
 /// The checker knows these properties, and the crate does not promise them.
 const NOT_PROMISED: [Property; 6] = [
@@ -65,9 +66,16 @@ fn violations(history: &History) -> Vec<Violation> {
 /// Prints the first history that breaks each property, and all the seeds that do.
 fn simulate(seeds: impl Iterator<Item = u64>) -> Coverage {
     let (mut coverage, mut failures) = (Coverage::default(), BTreeMap::<_, Vec<_>>::new());
+    let mut panicked = Vec::new();
     for seed in seeds {
-        let history = std::panic::catch_unwind(|| world::run(seed));
-        let history = history.unwrap_or_else(|_| panic!("seed {seed} panicked"));
+        let Ok(history) = std::panic::catch_unwind(|| world::run(seed)) else {
+            let History { setup, calls, .. } = recorder::end();
+            let unfinished = calls.iter().filter(|call| call.ending.is_none()).take(20);
+            println!("seed {seed} panicked\n{setup:?}");
+            unfinished.for_each(|call| println!("unfinished: {call}"));
+            panicked.push(seed);
+            continue;
+        };
         coverage.add(&history);
         for violation in violations(&history) {
             let seeds = failures.entry(violation.property).or_default();
@@ -86,6 +94,7 @@ fn simulate(seeds: impl Iterator<Item = u64>) -> Coverage {
             &seeds[..seeds.len().min(20)]
         );
     }
+    assert!(panicked.is_empty(), "these seeds panicked: {panicked:?}");
     assert!(failures.is_empty(), "replay a seed with scripts/simulate SEED");
     coverage
 }

@@ -289,7 +289,7 @@ impl Dice {
             max_wait: match (verb, timeout) {
                 (Acquire | Pace, _) => max_wait,
                 (Layer, Some(Timeout { millis, is_grpc: true })) => {
-                    limits[limit].rule_wait.min(millis * MS + 1)
+                    limits[limit].rule_wait.min((millis * MS).max(1))
                 }
                 (Layer, _) => limits[limit].rule_wait,
                 _ => 0,

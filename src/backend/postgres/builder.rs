@@ -1,14 +1,13 @@
 //! The settings of a Postgres backend.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use super::PostgresBackend;
 use super::sql::Table;
 use super::store::PostgresStore;
 use super::target::Target;
 use crate::backend::StoreBuilder;
-use crate::backend::remote::Settings;
-use crate::clock::Clock;
+use crate::backend::remote::{Settings, shared_options};
 use crate::error::Error;
 
 /// The settings of a [`PostgresBackend`]. They are checked by [`connect`](Self::connect) or
@@ -43,48 +42,9 @@ impl PostgresBuilder {
         self
     }
 
-    /// What the name of every stored counter begins with: `quota` by default. Backends with one
-    /// table and one prefix share counters.
-    ///
-    /// It is 1 to 128 visible ASCII characters, without braces.
-    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
-        self.settings.prefix = prefix.into();
-        self
-    }
-
-    /// The longest that a request waits for Postgres, queueing and connecting included: 200 ms by
-    /// default, and from 1 ms to 1 minute. After that, the [failure policy](crate::OnFailure)
-    /// decides.
-    ///
-    /// A request may wait for the transaction before its own, so keep this above five round trips.
-    pub fn deadline(mut self, deadline: Duration) -> Self {
-        self.settings.deadline = deadline;
-        self
-    }
-
-    /// How many decisions may wait for Postgres: 8,192 by default, and from 1 to 2^24. Requests
-    /// past it are limited locally or rejected, and never allowed. [Settlements](crate::Settlement)
-    /// have their own queue.
-    pub fn queue_length(mut self, queue_length: usize) -> Self {
-        self.settings.queue_length = queue_length;
-        self
-    }
-
-    /// How long Postgres keeps this process's units [in flight](crate::Quota::in_flight) without hearing
-    /// from it: 30 seconds by default, and from 100 ms to 24 hours.
-    ///
-    /// The lease is renewed, so it does not bound how long a request runs. It bounds how long a
-    /// crashed replica's units stay held.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.settings.lease = lease;
-        self
-    }
-
-    /// Decides by this clock, such as a test's [`ManualClock`](crate::ManualClock), and not by the
-    /// server's.
-    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
-        self.settings.supplied_clock = Some(clock.into());
-        self
+    shared_options! {
+        deadline: "A request may wait for the transaction before its own, so keep this above five round trips.",
+        clock: "Rows still expire by the server's time.",
     }
 
     /// Connects, creates the table if it is missing, and proves with a write that the server can count.

@@ -1,15 +1,14 @@
 //! The settings of a Redis backend.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use super::RedisBackend;
 use super::access::Access;
 use super::credentials::{Hook, RedisCredentials};
 use super::deployment::{Deployment, Target};
 use super::driver::RedisDriver;
-use super::settings::Settings;
-use crate::backend::remote::Pipeline;
-use crate::clock::Clock;
+use super::settings::RedisSettings;
+use crate::backend::remote::{Pipeline, shared_options};
 use crate::error::Error;
 
 /// The settings of a [`RedisBackend`]. They are checked by [`connect`](Self::connect) or
@@ -32,56 +31,18 @@ use crate::error::Error;
 pub struct RedisBuilder {
     target: Target,
     access: Access,
-    settings: Settings,
+    settings: RedisSettings,
 }
 
 impl RedisBuilder {
     pub(super) fn new(target: Target) -> Self {
-        Self { target, access: Access::default(), settings: Settings::default() }
+        Self { target, access: Access::default(), settings: RedisSettings::default() }
     }
 
-    /// What the name of every stored counter begins with: `quota` by default. Backends with one
-    /// prefix share counters.
-    ///
-    /// It is 1 to 128 visible ASCII characters, without braces.
-    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
-        self.settings.common.prefix = prefix.into();
-        self
-    }
-
-    /// The longest that a request waits for Redis, queueing and connecting included: 200 ms by
-    /// default, and from 1 ms to 1 minute. After that, the [failure policy](crate::OnFailure)
-    /// decides.
-    pub fn deadline(mut self, deadline: Duration) -> Self {
-        self.settings.common.deadline = deadline;
-        self
-    }
-
-    /// How many decisions may wait for a server: 8,192 by default, and from 1 to 2^24. Requests
-    /// past it are limited locally or rejected, and never allowed. [Settlements](crate::Settlement)
-    /// have their own queue.
-    pub fn queue_length(mut self, queue_length: usize) -> Self {
-        self.settings.common.queue_length = queue_length;
-        self
-    }
-
-    /// How long Redis keeps this process's units [in flight](crate::Quota::in_flight) without hearing
-    /// from it: 30 seconds by default, and from 100 ms to 24 hours.
-    ///
-    /// The lease is renewed three times in that time, so it does not bound how long a request runs.
-    /// It bounds how long a crashed replica's units stay held.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.settings.common.lease = lease;
-        self
-    }
-
-    /// Decides by this clock and not by Redis's `TIME`.
-    ///
-    /// Use [`Clock::system`] for a server that refuses `TIME` in scripts, and keep the replicas'
-    /// clocks within a second of each other. Use a [`ManualClock`](crate::ManualClock) in tests.
-    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
-        self.settings.common.supplied_clock = Some(clock.into());
-        self
+    shared_options! {
+        deadline: "It must be longer than the round trip to Redis.",
+        clock: "Use [`Clock::system`](crate::Clock::system) for a server that refuses `TIME` in scripts, and \
+            keep the replicas' clocks within a second of each other.",
     }
 
     /// The ACL user for the data nodes, in place of the URL's.

@@ -7,9 +7,9 @@ use redis::{Cmd, Pipeline, RedisResult};
 
 use super::access::CONNECT_TIMEOUT;
 use super::deployment::Deployment;
-use super::job::Job;
+use super::group::Group;
 use super::node::{Node, last_reply};
-use super::settings::Settings;
+use super::settings::RedisSettings;
 use super::{reply, script, wire};
 use crate::backend::remote::parts::{self, Schedule, Sharing};
 use crate::backend::remote::{Answers, Failure, Reply};
@@ -33,35 +33,36 @@ pub(super) enum Script {
 
 /// How a call is sent, given what the server has said so far.
 #[derive(Clone, Copy)]
-struct Attempt {
+struct Manner {
     script: Script,
     is_asking: bool,
     server_time: Option<Micros>,
 }
 
-impl Attempt {
+impl Manner {
     fn first(script: Script) -> Self {
         Self { script, is_asking: false, server_time: None }
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Caller<'a> {
+pub(super) struct Invoker<'a> {
     #[cfg_attr(
         not(feature = "redis-cluster"),
         allow(dead_code, reason = "only clusters redirect")
     )]
     pub(super) deployment: &'a Deployment,
-    pub(super) settings: &'a Settings,
+    pub(super) settings: &'a RedisSettings,
 }
 
-impl Caller<'_> {
-    pub(super) fn command(self, script: Script, jobs: &[Job]) -> Cmd {
-        self.command_as(Attempt::first(script), jobs)
+impl Invoker<'_> {
+    pub(super) fn command(self, script: Script, groups: &[Group]) -> Cmd {
+        self.command_as(Manner::first(script), groups)
     }
 
-    fn command_as(self, Attempt { script, server_time, .. }: Attempt, jobs: &[Job]) -> Cmd {
-        let request = wire::Request::new(jobs, self.settings.supplied_clock.as_ref(), server_time);
+    fn command_as(self, Manner { script, server_time, .. }: Manner, groups: &[Group]) -> Cmd {
+        let request =
+            wire::Arguments::new(groups, self.settings.supplied_clock.as_ref(), server_time);
         let mut command = Cmd::with_capacity(request.keys.len() + 4, request.size() + 64);
         match script {
             Script::ByHash => command.arg("EVALSHA").arg(script::sha1()),
@@ -76,11 +77,11 @@ impl Caller<'_> {
         CONNECT_TIMEOUT.max(self.settings.deadline)
     }
 
-    /// Sends the jobs, on a new connection if need be, and follows redirects.
-    pub(super) async fn call(self, node: &Arc<Node>, script: Script, jobs: &[Job]) -> Reply {
-        let reply = self.send(node, Attempt::first(script), jobs).await;
-        let (node, reply) = self.follow(node.clone(), reply, jobs).await;
-        read(&node, reply, jobs)
+    /// Sends the groups, on a new connection if need be, and follows redirects.
+    pub(super) async fn call(self, node: &Arc<Node>, script: Script, groups: &[Group]) -> Reply {
+        let reply = self.send(node, Manner::first(script), groups).await;
+        let (node, reply) = self.follow(node.clone(), reply, groups).await;
+        read(&node, reply, groups)
     }
 
     /// Finishes a call that the server has refused.
@@ -88,14 +89,14 @@ impl Caller<'_> {
         self,
         node: &Arc<Node>,
         refusal: redis::RedisError,
-        jobs: &[Job],
+        groups: &[Group],
     ) -> Reply {
         let started = Instant::now();
-        let (last_node, reply) = self.follow(node.clone(), Err(refusal), jobs).await;
+        let (last_node, reply) = self.follow(node.clone(), Err(refusal), groups).await;
         if reply.as_ref().is_err_and(|error| error.code() == Some("TRYAGAIN")) {
-            return self.call_by_counter(node, started.elapsed(), jobs).await;
+            return self.call_by_counter(node, started.elapsed(), groups).await;
         }
-        read(&last_node, reply, jobs)
+        read(&last_node, reply, groups)
     }
 
     /// Each of these errors proves that the script changed nothing, so even a refund can be sent again.
@@ -103,17 +104,17 @@ impl Caller<'_> {
         self,
         #[allow(unused_mut, reason = "only clusters redirect")] mut node: Arc<Node>,
         mut reply: RedisResult<Vec<u8>>,
-        jobs: &[Job],
+        groups: &[Group],
     ) -> (Arc<Node>, RedisResult<Vec<u8>>) {
-        let mut attempt = Attempt::first(Script::ByHash);
+        let mut manner = Manner::first(Script::ByHash);
         for resends in 0..MAX_RESENDS {
             let Err(error) = &reply else { break };
-            attempt.script = match error.code() {
+            manner.script = match error.code() {
                 // Normal after a restart or a failover.
                 Some("NOSCRIPT") => Script::InFull,
                 // The calendars' windows were chosen by a clock that is far from the server's.
                 Some("WRONGTIME") => {
-                    attempt.server_time = error.detail().and_then(|time| time.parse().ok());
+                    manner.server_time = error.detail().and_then(|time| time.parse().ok());
                     Script::ByHash
                 }
                 #[cfg(feature = "redis-cluster")]
@@ -122,7 +123,7 @@ impl Caller<'_> {
                     let Some(named) = cluster.and_then(|it| it.redirected(error, &node)) else {
                         break;
                     };
-                    (node, attempt.is_asking) = (named, code == "ASK");
+                    (node, manner.is_asking) = (named, code == "ASK");
                     Script::ByHash
                 }
                 _ => break,
@@ -130,32 +131,37 @@ impl Caller<'_> {
             if resends >= PROMPT_RESENDS {
                 tokio::time::sleep(RESEND_PAUSE).await;
             }
-            reply = self.send(&node, attempt, jobs).await;
+            reply = self.send(&node, manner, groups).await;
         }
         (node, reply)
     }
 
-    async fn send(self, node: &Node, attempt: Attempt, jobs: &[Job]) -> RedisResult<Vec<u8>> {
+    async fn send(self, node: &Node, manner: Manner, groups: &[Group]) -> RedisResult<Vec<u8>> {
         let mut commands = Pipeline::new();
-        if attempt.is_asking {
+        if manner.is_asking {
             commands.cmd("ASKING");
         }
-        commands.add_command(self.command_as(attempt, jobs));
+        commands.add_command(self.command_as(manner, groups));
         last_reply(node.ask(&commands, self.time_limit()).await)
     }
 
     /// While a slot moves, Redis refuses a script whose keys lie on both sides.
-    async fn call_by_counter(self, node: &Arc<Node>, round_trip: Duration, jobs: &[Job]) -> Reply {
+    async fn call_by_counter(
+        self,
+        node: &Arc<Node>,
+        round_trip: Duration,
+        groups: &[Group],
+    ) -> Reply {
         let schedule =
             Schedule { round_trip, finish_by: Instant::now() + self.settings.deadline / 4 };
         let mut requests = Vec::new();
-        for job in jobs {
+        for group in groups {
             requests.push(async move {
                 let checks: Checks<'_> =
-                    job.steps.iter().map(|step| step.check.as_check()).collect();
+                    group.steps.iter().map(|step| step.check.as_check()).collect();
                 parts::decide(&checks, Sharing::Counter, schedule, |part| {
-                    let job = [Job::new(&self.settings.prefix, part)];
-                    async move { self.call(node, Script::ByHash, &job).await.answers.remove(0) }
+                    let group = [Group::new(&self.settings.prefix, part)];
+                    async move { self.call(node, Script::ByHash, &group).await.answers.remove(0) }
                 })
                 .await
             });
@@ -165,11 +171,11 @@ impl Caller<'_> {
 }
 
 /// The answers that the server's reply holds, or its error for each check.
-pub(super) fn read(node: &Node, reply: RedisResult<Vec<u8>>, jobs: &[Job]) -> Reply {
+pub(super) fn read(node: &Node, reply: RedisResult<Vec<u8>>, groups: &[Group]) -> Reply {
     let unreadable = || Error::unavailable(format!("{node} sent an unreadable reply"));
-    let parse = |bytes: Vec<u8>| reply::parse(&bytes, jobs).ok_or_else(unreadable);
+    let parse = |bytes: Vec<u8>| reply::parse(&bytes, groups).ok_or_else(unreadable);
     match reply.map_err(|cause| node.failed(cause)).and_then(parse) {
-        Ok(reply::Reply { has_written, answers }) => {
+        Ok(reply::Output { has_written, answers }) => {
             let answers =
                 answers.into_iter().map(|statuses| statuses.into_iter().map(Ok).collect());
             Reply { answers: answers.collect(), has_written }
@@ -177,7 +183,7 @@ pub(super) fn read(node: &Node, reply: RedisResult<Vec<u8>>, jobs: &[Job]) -> Re
         Err(error) => {
             let failure = Failure::Down(error);
             let answers =
-                jobs.iter().map(|job| -> Answers { failure.for_each_of(job.steps.len()) });
+                groups.iter().map(|group| -> Answers { failure.for_each_of(group.steps.len()) });
             Reply { answers: answers.collect(), has_written: false }
         }
     }

@@ -10,12 +10,12 @@ use futures_util::future::{join, join_all};
 use redis::Pipeline;
 use tokio::task::JoinSet;
 
-use super::call::{self, Caller, Script};
+use super::call::{self, Invoker, Script};
 use super::deployment::Deployment;
-use super::job::Job;
+use super::group::Group;
 use super::node::{self, Node};
 use super::routing::{self, HashTags};
-use super::settings::Settings;
+use super::settings::RedisSettings;
 use crate::backend::remote::parts::Sharing;
 use crate::backend::remote::{self, Answers, Disconnected, Driver, Reply, Request};
 use crate::counter::OwnedCheck;
@@ -25,7 +25,7 @@ use crate::identity::{Key, KeyId};
 pub(super) struct RedisDriver {
     name: String,
     deployment: Arc<Deployment>,
-    settings: Settings,
+    settings: RedisSettings,
     /// In the sharded mode, whether the keys of one hash tag have been seen to stay together.
     honours_hash_tags: AtomicBool,
     /// In the sharded mode, this leads a probe to the shard that failed.
@@ -34,41 +34,44 @@ pub(super) struct RedisDriver {
     watcher: OnceLock<JoinSet<()>>,
 }
 
-/// The jobs of one script call, and the place of each in its batch.
-struct Group {
-    jobs: Vec<Job>,
-    places: Vec<usize>,
+/// The groups of one script call, and the position of each in its batch.
+struct ScriptCall {
+    groups: Vec<Group>,
+    positions: Vec<usize>,
 }
 
 impl RedisDriver {
-    pub(super) fn new(name: String, deployment: Deployment, settings: Settings) -> Self {
+    pub(super) fn new(name: String, deployment: Deployment, settings: RedisSettings) -> Self {
         let (honours_hash_tags, last_failed_tag, watcher) = Default::default();
         let deployment = Arc::new(deployment);
         Self { name, deployment, settings, honours_hash_tags, last_failed_tag, watcher }
     }
 
-    fn caller(&self) -> Caller<'_> {
-        Caller { deployment: &self.deployment, settings: &self.settings }
+    fn invoker(&self) -> Invoker<'_> {
+        Invoker { deployment: &self.deployment, settings: &self.settings }
     }
 
-    fn groups(&self, requests: &[Request]) -> Vec<Group> {
-        let job = |request: &Request| {
-            Job::new(&self.settings.prefix, request.iter().map(OwnedCheck::as_check))
+    fn calls(&self, requests: &[Request]) -> Vec<ScriptCall> {
+        let group = |request: &Request| {
+            Group::new(&self.settings.prefix, request.iter().map(OwnedCheck::as_check))
         };
         let Some(sharing) = self.sharing() else {
-            let places = (0..requests.len()).collect();
-            return vec![Group { jobs: requests.iter().map(job).collect(), places }];
+            let positions = (0..requests.len()).collect();
+            return vec![ScriptCall { groups: requests.iter().map(group).collect(), positions }];
         };
-        let (mut groups, mut numbers) = (Vec::new(), HashMap::with_capacity(requests.len()));
-        for (place, request) in requests.iter().enumerate() {
+        let (mut calls, mut numbers) = (Vec::new(), HashMap::with_capacity(requests.len()));
+        for (position, request) in requests.iter().enumerate() {
             let number = *numbers.entry(sharing.of(&request[0].as_check())).or_insert_with(|| {
-                groups.push(Group { jobs: Vec::with_capacity(1), places: Vec::with_capacity(1) });
-                groups.len() - 1
+                calls.push(ScriptCall {
+                    groups: Vec::with_capacity(1),
+                    positions: Vec::with_capacity(1),
+                });
+                calls.len() - 1
             });
-            groups[number].jobs.push(job(request));
-            groups[number].places.push(place);
+            calls[number].groups.push(group(request));
+            calls[number].positions.push(position);
         }
-        groups
+        calls
     }
 
     /// Writes on the partition, and returns the round trip.
@@ -77,8 +80,8 @@ impl RedisDriver {
         let tag = *self.last_failed_tag.lock().unwrap_or_else(PoisonError::into_inner);
         #[cfg(feature = "redis-cluster")]
         let tag = self.deployment.cluster().map_or(tag, |cluster| cluster.tag_on(partition));
-        let (job, started) = ([Job::probe(&self.settings.prefix, tag)], Instant::now());
-        self.caller().call(node, Script::InFull, &job).await.answers.remove(0).remove(0)?;
+        let (group, started) = ([Group::probe(&self.settings.prefix, tag)], Instant::now());
+        self.invoker().call(node, Script::InFull, &group).await.answers.remove(0).remove(0)?;
         Ok(started.elapsed())
     }
 
@@ -89,7 +92,8 @@ impl RedisDriver {
         }
         let (prefix, is_sharded) = (&self.settings.prefix, &self.settings.is_sharded);
         let tags = if *is_sharded { HashTags::Same } else { HashTags::Different };
-        let together = routing::stay_together(tags, node, prefix, self.caller().time_limit()).await;
+        let together =
+            routing::stay_together(tags, node, prefix, self.invoker().time_limit()).await;
         let together = match together {
             // Slots are enforced, and not by hash tag.
             Err(cause) if *is_sharded && cause.code() == Some("CROSSSLOT") => false,
@@ -160,38 +164,39 @@ impl Driver for RedisDriver {
     }
 
     async fn run(&self, partition: usize, requests: &[Request]) -> Result<Reply, Disconnected> {
-        let (node, caller) = (self.deployment.node(partition).ok_or(Disconnected)?, self.caller());
-        let groups = self.groups(requests);
-        let mut commands = Pipeline::with_capacity(groups.len());
-        for group in &groups {
-            commands.add_command(caller.command(Script::ByHash, &group.jobs));
+        let (node, invoker) =
+            (self.deployment.node(partition).ok_or(Disconnected)?, self.invoker());
+        let calls = self.calls(requests);
+        let mut commands = Pipeline::with_capacity(calls.len());
+        for call in &calls {
+            commands.add_command(invoker.command(Script::ByHash, &call.groups));
         }
         let mut values = node.send(&commands).await?.map(Vec::into_iter);
 
         let mut whole = Reply { answers: vec![Answers::new(); requests.len()], has_written: false };
-        let mut accept = |group: &Group, reply: Reply| {
+        let mut accept = |call: &ScriptCall, reply: Reply| {
             if self.settings.is_sharded && reply.answers[0][0].is_err() {
-                let tag = group.jobs[0].steps[0].check.key.id();
+                let tag = call.groups[0].steps[0].check.key.id();
                 *self.last_failed_tag.lock().unwrap_or_else(PoisonError::into_inner) = tag;
             }
             whole.has_written |= reply.has_written;
-            for (&place, answers) in group.places.iter().zip(reply.answers) {
-                whole.answers[place] = answers;
+            for (&position, answers) in call.positions.iter().zip(reply.answers) {
+                whole.answers[position] = answers;
             }
         };
         let (mut refused, mut recoveries) = (Vec::new(), Vec::new());
-        for group in &groups {
+        for call in &calls {
             let value = values.as_mut().map(|values| values.next().unwrap_or(redis::Value::Nil));
             match value.map_err(|cause| cause.clone()).and_then(node::read) {
-                Ok(bytes) => accept(group, call::read(&node, Ok(bytes), &group.jobs)),
+                Ok(bytes) => accept(call, call::read(&node, Ok(bytes), &call.groups)),
                 Err(refusal) => {
-                    refused.push(group);
-                    recoveries.push(caller.recover(&node, refusal, &group.jobs));
+                    refused.push(call);
+                    recoveries.push(invoker.recover(&node, refusal, &call.groups));
                 }
             }
         }
-        for (group, reply) in refused.into_iter().zip(join_all(recoveries).await) {
-            accept(group, reply);
+        for (call, reply) in refused.into_iter().zip(join_all(recoveries).await) {
+            accept(call, reply);
         }
         Ok(whole)
     }

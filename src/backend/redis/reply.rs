@@ -7,35 +7,36 @@
 
 use bytes::Buf;
 
-use super::job::Job;
+use super::group::Group;
 use crate::counter::bytes::{EXACT, read_counter, read_number};
 use crate::counter::{Check, Counter, Status, Summary};
 
-pub(super) struct Reply {
+pub(super) struct Output {
     pub(super) has_written: bool,
-    /// One for each job.
+    /// One for each group.
     pub(super) answers: Vec<smallvec::SmallVec<[Status; 1]>>,
 }
 
-/// `None` if the bytes are not a reply to these jobs.
-pub(super) fn parse(mut bytes: &[u8], jobs: &[Job]) -> Option<Reply> {
+/// `None` if the bytes are not a reply to these groups.
+pub(super) fn parse(mut bytes: &[u8], groups: &[Group]) -> Option<Output> {
     let bytes = &mut bytes;
     let now = read_number(bytes, EXACT)?;
     let has_written = bytes.try_get_u8().ok()? == 1;
-    let mut answers = Vec::with_capacity(jobs.len());
-    for run in jobs.chunk_by(Job::is_repeated_by) {
-        if let [job] = run {
-            let statuses = job.steps.iter().map(|step| status(bytes, &step.check.as_check(), now));
+    let mut answers = Vec::with_capacity(groups.len());
+    for run in groups.chunk_by(Group::is_repeated_by) {
+        if let [group] = run {
+            let statuses =
+                group.steps.iter().map(|step| status(bytes, &step.check.as_check(), now));
             answers.push(statuses.collect::<Option<_>>()?);
         } else {
             let (mut counter, fitted) = start_of_run(bytes, &run[0].steps[0].check.as_check())?;
-            for (index, job) in run.iter().enumerate() {
-                let check = job.steps[0].check.as_check();
+            for (index, group) in run.iter().enumerate() {
+                let check = group.steps[0].check.as_check();
                 answers.push([counter.replay(&check, index < fitted, now)].into());
             }
         }
     }
-    bytes.is_empty().then_some(Reply { has_written, answers })
+    bytes.is_empty().then_some(Output { has_written, answers })
 }
 
 fn status(bytes: &mut &[u8], check: &Check<'_>, now: u64) -> Option<Status> {
@@ -105,10 +106,10 @@ mod tests {
 
     #[test]
     fn a_reply_of_the_wrong_length_is_refused() {
-        let jobs = [Job::probe("quota", Default::default())];
+        let groups = [Group::probe("quota", Default::default())];
         let whole = [0; 9 + 1 + 52];
-        assert!(parse(&whole, &jobs).is_some());
-        assert!(parse(&[0; 9 + 1 + 53], &jobs).is_none());
-        assert!((0..whole.len()).all(|length| parse(&whole[..length], &jobs).is_none()));
+        assert!(parse(&whole, &groups).is_some());
+        assert!(parse(&[0; 9 + 1 + 53], &groups).is_none());
+        assert!((0..whole.len()).all(|length| parse(&whole[..length], &groups).is_none()));
     }
 }

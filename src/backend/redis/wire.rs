@@ -1,4 +1,4 @@
-//! A batch of jobs as the arguments of one script call.
+//! A batch of groups as the arguments of one script call.
 //!
 //! The keys are the distinct counters. The one argument is little-endian binary, in which every
 //! quantity is a double, because that is what Lua computes with:
@@ -22,25 +22,25 @@ use std::hash::Hash;
 
 use bytes::BufMut;
 
-use super::job::{Job, Step};
+use super::group::{Group, Step};
 use crate::clock::{Clock, Micros};
 use crate::counter::{Lease, Op, Ticket};
 use crate::quota::{Algorithm, MAX_USED, Quota};
 
-pub(super) struct Request<'a> {
+pub(super) struct Arguments<'a> {
     pub(super) keys: Vec<&'a str>,
     pub(super) program: Vec<u8>,
 }
 
-impl<'a> Request<'a> {
+impl<'a> Arguments<'a> {
     /// `server_time` is Redis's own, if it has said that this machine's is far off.
     pub(super) fn new(
-        jobs: &'a [Job],
+        groups: &'a [Group],
         supplied_clock: Option<&Clock>,
         server_time: Option<Micros>,
     ) -> Self {
-        let mut program = Program::expecting(jobs.len());
-        for run in jobs.chunk_by(Job::is_repeated_by) {
+        let mut program = Program::expecting(groups.len());
+        for run in groups.chunk_by(Group::is_repeated_by) {
             match &run[0].steps[..] {
                 [step] if run.len() > 1 => program.push(step, Opcode::Repeat(run.len() as u16)),
                 [step] => program.push(step, Opcode::of(step, Opcode::Decide)),
@@ -126,8 +126,8 @@ struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    fn expecting(jobs: usize) -> Self {
-        let (keys, quotas) = (Numbering::expecting(jobs), Numbering::expecting(1));
+    fn expecting(groups: usize) -> Self {
+        let (keys, quotas) = (Numbering::expecting(groups), Numbering::expecting(1));
         Self { keys, quotas, instructions: Vec::new() }
     }
 

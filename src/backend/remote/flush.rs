@@ -9,32 +9,32 @@ pub(super) type FlushGuard = watch::Receiver<()>;
 
 /// A channel for each stretch of time between flushes. It closes when its last guard is dropped.
 #[derive(Debug, Default)]
-pub(super) struct Unflushed(Mutex<Stretches>);
+pub(super) struct Unflushed(Mutex<Channels>);
 
 #[derive(Debug, Default)]
-struct Stretches {
+struct Channels {
     current: watch::Sender<()>,
     earlier: Vec<watch::Sender<()>>,
 }
 
 impl Unflushed {
     pub(super) fn guard(&self) -> FlushGuard {
-        self.stretches().current.subscribe()
+        self.channels().current.subscribe()
     }
 
     pub(super) async fn wait(&self) {
         let unfinished = {
-            let Stretches { current, earlier } = &mut *self.stretches();
+            let Channels { current, earlier } = &mut *self.channels();
             earlier.push(std::mem::take(current));
-            earlier.retain(|stretch| !stretch.is_closed());
+            earlier.retain(|channel| !channel.is_closed());
             earlier.clone()
         };
-        for stretch in unfinished {
-            stretch.closed().await;
+        for channel in unfinished {
+            channel.closed().await;
         }
     }
 
-    fn stretches(&self) -> MutexGuard<'_, Stretches> {
+    fn channels(&self) -> MutexGuard<'_, Channels> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -25,7 +25,7 @@ pub(crate) use pipeline::parts;
 pub(crate) use pipeline::runtime;
 pub(crate) use pipeline::{Disconnected, Driver, Pipeline, Reply, Request};
 pub(crate) use records::Records;
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Settings, shared_options};
 pub(crate) use stored_key::stored_key;
 
 use super::room::RoomListeners;

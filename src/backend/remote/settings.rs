@@ -66,3 +66,56 @@ impl Settings {
         Err(Error::invalid(fault))
     }
 }
+
+/// The setters of a builder whose `settings` are, or lead to, [`Settings`]. The two texts end the docs
+/// of the deadline and of the clock.
+macro_rules! shared_options {
+    (deadline: $deadline:literal, clock: $clock:literal $(,)?) => {
+        /// What the name of every stored counter begins with: `quota` by default. Backends that store
+        /// in the same place, with one prefix, share counters.
+        ///
+        /// It is 1 to 128 visible ASCII characters, without braces.
+        pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+            self.settings.prefix = prefix.into();
+            self
+        }
+
+        /// The longest that a request waits for the backend, queueing and connecting included: 200 ms
+        /// by default, and from 1 ms to 1 minute. After that, the [failure policy](crate::OnFailure)
+        /// decides.
+        ///
+        #[doc = $deadline]
+        pub fn deadline(mut self, deadline: std::time::Duration) -> Self {
+            self.settings.deadline = deadline;
+            self
+        }
+
+        /// How many decisions may wait for one server: 8,192 by default, and from 1 to 2^24. Requests
+        /// past it are limited locally or rejected, and never allowed. [Settlements](crate::Settlement)
+        /// have their own queue.
+        pub fn queue_length(mut self, queue_length: usize) -> Self {
+            self.settings.queue_length = queue_length;
+            self
+        }
+
+        /// How long the backend keeps this process's units [in flight](crate::Quota::in_flight) without
+        /// hearing from it: 30 seconds by default, and from 100 ms to 24 hours.
+        ///
+        /// The lease is renewed three times in that time, so it does not bound how long a request runs.
+        /// It bounds how long a crashed replica's units stay held.
+        pub fn lease(mut self, lease: std::time::Duration) -> Self {
+            self.settings.lease = lease;
+            self
+        }
+
+        /// Decides by this clock, such as a test's [`ManualClock`](crate::ManualClock), and not by the
+        /// backend's.
+        ///
+        #[doc = $clock]
+        pub fn clock(mut self, clock: impl Into<crate::clock::Clock>) -> Self {
+            self.settings.supplied_clock = Some(clock.into());
+            self
+        }
+    };
+}
+pub(crate) use shared_options;

@@ -1,13 +1,12 @@
 //! The settings of a backend on a store.
 
+use std::fmt;
 use std::sync::{Mutex, PoisonError};
-use std::{fmt, time::Duration};
 
 use super::driver::StoreDriver;
 use super::thread::{AnyStore, StoreThread};
 use super::{Store, StoreBackend};
-use crate::backend::remote::{Pipeline, Settings};
-use crate::clock::Clock;
+use crate::backend::remote::{Pipeline, Settings, shared_options};
 use crate::error::Error;
 
 /// The settings of a [`StoreBackend`]. They are checked by [`connect`](Self::connect) or
@@ -26,48 +25,10 @@ impl StoreBuilder {
         Self { name, store: Mutex::new(Box::new(store)), settings }
     }
 
-    /// What the name of every stored counter begins with: `quota` by default. Backends with one
-    /// prefix share counters.
-    ///
-    /// It is 1 to 128 visible ASCII characters, without braces.
-    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
-        self.settings.prefix = prefix.into();
-        self
-    }
-
-    /// The longest that a request waits for the store, queueing included: 200 ms by default, and
-    /// from 1 ms to 1 minute. After that, the [failure policy](crate::OnFailure) decides.
-    ///
-    /// A request may wait for the batch before its own, so make this at least two and a half times
-    /// as long as a small update takes.
-    pub fn deadline(mut self, deadline: Duration) -> Self {
-        self.settings.deadline = deadline;
-        self
-    }
-
-    /// How many decisions may wait for the store: 8,192 by default, and from 1 to 2^24. Requests
-    /// past it are limited locally or rejected, and never allowed. [Settlements](crate::Settlement)
-    /// have their own queue.
-    pub fn queue_length(mut self, queue_length: usize) -> Self {
-        self.settings.queue_length = queue_length;
-        self
-    }
-
-    /// How long the store keeps this process's units [in flight](crate::Quota::in_flight) without
-    /// hearing from it: 30 seconds by default, and from 100 ms to 24 hours.
-    ///
-    /// The lease is renewed, so it does not bound how long a request runs. It bounds how long a
-    /// crashed replica's units stay held.
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.settings.lease = lease;
-        self
-    }
-
-    /// Decides by this clock, such as a test's [`ManualClock`](crate::ManualClock), and not by the time
-    /// that the store gives. Expiries are still in the store's time.
-    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
-        self.settings.supplied_clock = Some(clock.into());
-        self
+    shared_options! {
+        deadline: "A request may wait for the batch before its own, so make this at least two and a half \
+            times as long as a small update takes.",
+        clock: "Expiries are still in the store's time.",
     }
 
     /// Proves that the store can count, by writing a value and reading it back.

@@ -7,10 +7,14 @@ use std::collections::HashMap;
 use smallvec::SmallVec;
 
 use super::batch::Change;
-use super::value::{self, Value};
+use super::in_flight::Holders;
+use super::rate::Rate;
+use super::value::Value;
 use crate::backend::remote::{Answers, Reply, Request, Settings, stored_key};
 use crate::clock::{Clock, Micros};
+use crate::counter::{CalendarWindow, FixedWindow, SlidingLog, SlidingWindow, TokenBucket};
 use crate::counter::{Check, OwnedCheck};
+use crate::quota::{Algorithm, Quota};
 
 pub(crate) struct BatchChecks {
     requests: Vec<Request>,
@@ -96,7 +100,7 @@ impl Counters<'_> {
 
     fn open(&mut self, check: &Check<'_>, index: usize) -> &mut Open {
         self.open[index].get_or_insert_with(|| Open {
-            value: value::read(self.stored[index], check.quota(), self.now),
+            value: read(self.stored[index], check.quota(), self.now),
             expires: None,
         })
     }
@@ -114,4 +118,17 @@ impl Counters<'_> {
         };
         self.open.into_iter().enumerate().filter_map(change).collect()
     }
+}
+
+/// A value that is missing or damaged reads as a new counter.
+pub(super) fn read(bytes: &[u8], quota: &Quota, now: Micros) -> Box<dyn Value> {
+    let read = match quota.algorithm {
+        Algorithm::TokenBucket => Rate::<TokenBucket>::read,
+        Algorithm::FixedWindow | Algorithm::AlignedWindow => Rate::<FixedWindow>::read,
+        Algorithm::SlidingWindow => Rate::<SlidingWindow>::read,
+        Algorithm::SlidingLog => Rate::<SlidingLog>::read,
+        Algorithm::Calendar => Rate::<CalendarWindow>::read,
+        Algorithm::InFlight => return Box::new(Holders::read(bytes, now)),
+    };
+    read(bytes, quota, now)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::value;
+use super::checks;
 use crate::counter::bytes::{EXACT, read_number};
 use crate::counter::{Check, Lease, Op, Ticket};
 use crate::limit::Limit;
@@ -27,12 +27,12 @@ pub(crate) fn exercise_store(bytes: &[u8]) -> Option<bool> {
     let lease = Lease { holder: 1, length: 1_000_000, epoch: 1, taken: 2, released: 1 };
     let check = |op| Check::new(&limit, &key, cost, op);
     let look = |bytes: &[u8]| {
-        let (mut value, peek) = (value::read(bytes, &quota, now), check(Op::Peek { need: cost }));
+        let (mut value, peek) = (checks::read(bytes, &quota, now), check(Op::Peek { need: cost }));
         let fits = value.fits(&peek, now);
         value.apply(&peek, fits, fits, now).0
     };
 
-    let (mut value, before) = (value::read(bytes, &quota, now), look(bytes));
+    let (mut value, before) = (checks::read(bytes, &quota, now), look(bytes));
     let ticket = Ticket { at: now.min(before.ticket().at), ..before.ticket() };
     let (refund, pause) = (Op::Refund { units: cost, ticket }, Op::Pause { length: 1 });
     let mut ops = [refund, Op::admit(cost, false), Op::charge(cost), Op::Renew, pause, Op::Reset];

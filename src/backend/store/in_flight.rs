@@ -11,7 +11,7 @@ use crate::quota::MAX_USED;
 const ENTRY_BYTES: usize = 41;
 
 /// An entry for each process whose lease is live.
-pub(super) struct Holders(Counter<Vec<Entry>>);
+pub(crate) struct Holders(Counter<Vec<Entry>>);
 
 #[derive(Clone, Copy)]
 struct Entry {
@@ -40,7 +40,7 @@ impl Entry {
 
 impl Holders {
     /// A damaged entry is left out, as one that has run out is.
-    pub(super) fn read(mut bytes: &[u8], now: Micros) -> Self {
+    pub(crate) fn read(mut bytes: &[u8], now: Micros) -> Self {
         let header = read_header(&mut bytes).filter(|_| bytes.len().is_multiple_of(ENTRY_BYTES));
         let Some(header) = header else {
             return Self(Counter {

@@ -28,6 +28,8 @@ pub use conformance::check_store;
 use driver::StoreDriver;
 #[cfg(fuzzing)]
 pub(crate) use fuzz::exercise_store;
+#[cfg(feature = "test-util")]
+pub(super) use {in_flight::Holders, value::Value};
 
 use super::remote::{Pipeline, RemoteCounters};
 use super::{Backend, Built, Counters, IntoCounters};

@@ -2,16 +2,12 @@
 
 use bytes::{Buf, BufMut};
 
-use super::in_flight::Holders;
-use super::rate::Rate;
 use crate::clock::Micros;
 use crate::counter::bytes::{EXACT, read_number};
-use crate::counter::{CalendarWindow, FixedWindow, SlidingLog, SlidingWindow, TokenBucket};
 use crate::counter::{Check, Counter, Status};
-use crate::quota::{Algorithm, Quota};
 
 /// One counter, between being read and being written.
-pub(super) trait Value {
+pub(crate) trait Value {
     fn fits(&self, check: &Check<'_>, now: Micros) -> bool;
 
     /// Carries the check out. `fits` is the verdict on it, and `admitted` that on its whole request.
@@ -25,19 +21,6 @@ pub(super) trait Value {
     ) -> (Status, Option<Micros>);
 
     fn to_bytes(&self) -> Vec<u8>;
-}
-
-/// A value that is missing or damaged reads as a new counter.
-pub(super) fn read(bytes: &[u8], quota: &Quota, now: Micros) -> Box<dyn Value> {
-    let read = match quota.algorithm {
-        Algorithm::TokenBucket => Rate::<TokenBucket>::read,
-        Algorithm::FixedWindow | Algorithm::AlignedWindow => Rate::<FixedWindow>::read,
-        Algorithm::SlidingWindow => Rate::<SlidingWindow>::read,
-        Algorithm::SlidingLog => Rate::<SlidingLog>::read,
-        Algorithm::Calendar => Rate::<CalendarWindow>::read,
-        Algorithm::InFlight => return Box::new(Holders::read(bytes, now)),
-    };
-    read(bytes, quota, now)
 }
 
 /// Reads the 20 bytes with which every value begins.

@@ -14,6 +14,7 @@ use std::sync::Weak;
 
 use crate::clock::Micros;
 use crate::counter::Status;
+use crate::quota::Algorithm;
 
 #[derive(Debug, Default)]
 pub(super) struct Turns {
@@ -37,6 +38,7 @@ pub(super) struct Turns {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Turn {
     number: u64,
+    units: u64,
     /// What had been claimed as it began, its own units included.
     claimed: i128,
     began: Micros,
@@ -125,7 +127,7 @@ impl Turns {
         self.count += 1;
         self.open += 1;
         self.claimed += i128::from(units);
-        Turn { number: self.count, claimed: self.claimed, began: now }
+        Turn { number: self.count, units, claimed: self.claimed, began: now }
     }
 
     pub(super) fn await_call(&mut self, call: Weak<()>) {
@@ -166,7 +168,13 @@ impl Forecast {
     /// only the backend can tell.
     fn fits_at(&self, units: u64) -> Option<Micros> {
         let status = &self.answer.status;
-        let wait = status.wait_for(units.into()).unwrap_or(Micros::MAX);
-        status.is_exact_for(units).then(|| self.turn.began.saturating_add(wait))
+        let wait = match status.quota.algorithm {
+            // Only an answer can refuse it for good.
+            _ if units > status.quota.capacity => None,
+            // A log's summary knows only when the request that it denied will fit.
+            Algorithm::SlidingLog => status.verdict().wait().filter(|_| units == self.turn.units),
+            _ => Some(status.wait_for(units.into()).unwrap_or(Micros::MAX)),
+        };
+        Some(self.turn.began.saturating_add(wait?))
     }
 }

@@ -26,9 +26,9 @@ fn latest_end(history: &History, call: &Call) -> Micros {
     let is_calm = !setup.is_troubled(call.replica, call.span) && !setup.is_small();
     let one_answer = match (setup.backend, is_calm) {
         (Backend::Memory, _) => 0,
-        // Its parts go one after another, and may have to be given back.
+        // Its parts go one after another, each perhaps after a first probe, and may have to be given back.
         (Backend::Pipelined { .. }, true) => {
-            (call.costs.len() as u64 + 2) * (setup.round_trip + MS)
+            (2 * call.costs.len() as u64 + 2) * (setup.round_trip + MS)
         }
         // It may have to wait for the batch before its own, or for the first probe.
         (Backend::Serial, true) => 3 * (setup.round_trip + MS),

@@ -46,6 +46,7 @@ mod properties;
 mod settling;
 mod through_the_layer;
 mod waiting;
+mod ways;
 
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};

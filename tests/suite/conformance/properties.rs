@@ -1,14 +1,14 @@
-//! Random histories, played on every backend and on the reference model.
+//! Random histories, played through every way in, on every backend and on the reference model.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
 
 use fastrand::Rng;
-use tower_quota::{
-    Algorithm, Charge, Decision, Limit, Limiter, ManualClock, Outcome, Quota, Receipt,
-};
+use tower_quota::{Algorithm, Charge, Limit, ManualClock, Outcome, Quota, Receipt};
 
 use super::Kind;
 use super::model::{MAX_LIMIT, Model};
+use super::ways::{Asked, Player, Told, Way};
 use crate::support::{ALGORITHMS, seeds};
 
 const DAY: u64 = 86_400_000_000;
@@ -40,12 +40,14 @@ struct Coverage {
     refunds: u32,
     steps_back: u32,
     lockouts: u32,
+    /// Each with whether it admitted.
+    ways: BTreeSet<(Way, bool)>,
 }
 
 struct Play<'a> {
     rng: Rng,
     clock: ManualClock,
-    limiters: &'a [Limiter],
+    players: &'a [Player],
     subjects: Vec<Subject>,
     unsettled: Vec<Unsettled>,
     now: u64,
@@ -120,34 +122,44 @@ impl Play<'_> {
         self.subjects[index].plans[usize::from(self.rng.u8(..6) == 0)]
     }
 
-    fn charge(&self, index: usize, quota: Quota, cost: u64) -> Charge {
-        let Subject { limit, key, .. } = &self.subjects[index];
-        Charge::new(&limit.clone().with_quota(quota), *key).cost(cost)
-    }
-
     async fn check(&mut self, id: usize) {
+        let way = self
+            .rng
+            .choice(Way::ALL.into_iter().chain([Way::Reserve; 4]).collect::<Vec<_>>())
+            .unwrap();
         let mut asked = Vec::new();
         for index in 0..self.subjects.len() {
             let quota = self.plan(index);
             let most = if self.rng.u8(..20) == 0 { u64::MAX } else { quota.burst() };
             if self.rng.u8(..4) > 0 {
-                asked.push((index, quota, up_to(&mut self.rng, most)));
+                asked.push((
+                    index,
+                    quota,
+                    if way.is_for_one_unit() { 1 } else { up_to(&mut self.rng, most) },
+                ));
             }
         }
-        let charges: Vec<_> =
-            asked.iter().map(|&(at, quota, cost)| self.charge(at, quota, cost)).collect();
-        let mut results = Vec::new();
-        for limiter in self.limiters {
-            results.push(limiter.reserve(charges.clone()).await);
+        if way.is_for_one_unit() {
+            asked = self.rng.choice(asked).into_iter().collect();
         }
-        let decisions: Vec<&Decision> = results
-            .iter()
-            .map(|result| {
-                result.as_ref().map_or_else(|denial| denial.decision(), |ok| ok.decision())
-            })
-            .collect();
-        let decision = decisions[0];
-        decisions.iter().for_each(|other| assert_eq!(*other, decision, "backends disagree"));
+        let charge = |&(index, quota, cost): &(usize, Quota, u64)| {
+            let Subject { limit, key, .. } = &self.subjects[index];
+            Asked { limit: limit.clone().with_quota(quota), key: *key, cost }
+        };
+        let charges: Vec<_> = asked.iter().map(charge).collect();
+        let mut results = Vec::new();
+        for player in self.players {
+            results.push(player.ask(way, &charges).await);
+        }
+        let decision = results[0].decision.as_ref().expect("the first limiter has a hook");
+        for other in &results {
+            assert_eq!(other.is_admitted, decision.is_admitted(), "backends disagree");
+            other
+                .decision
+                .iter()
+                .for_each(|other| assert_eq!(other, decision, "backends disagree"));
+        }
+        self.coverage.ways.insert((way, decision.is_admitted()));
         self.last_wait = decision.retry_after().map_or(0, micros);
 
         for (&(index, quota, cost), outcome) in asked.iter().zip(decision.outcomes()) {
@@ -160,11 +172,11 @@ impl Play<'_> {
             }
             if decision.is_admitted() && !outcome.is_denied() && cost > 0 {
                 model.charge(id, quota, cost, self.now);
-                let take = |result: &Result<tower_quota::Admission, _>| {
-                    result.as_ref().ok()?.take_receipt(outcome.name())
-                };
-                let receipts = results.iter().map(|result| take(result).unwrap()).collect();
-                self.unsettled.push(Unsettled { id, subject: index, quota, cost, receipts });
+                if way.gives_receipts() {
+                    let take = |told: &Told| told.admission.as_ref()?.take_receipt(outcome.name());
+                    let receipts = results.iter().map(|told| take(told).unwrap()).collect();
+                    self.unsettled.push(Unsettled { id, subject: index, quota, cost, receipts });
+                }
             } else if outcome.is_denied()
                 && *lockout > 0
                 && model.judged_at(self.now) >= model.locked_until
@@ -234,7 +246,7 @@ impl Play<'_> {
         let cost = up_to(&mut self.rng, most);
         let Subject { limit, key, model, .. } = &mut self.subjects[index];
         let mut outcomes = Vec::new();
-        for limiter in self.limiters {
+        for Player { limiter, .. } in self.players {
             outcomes.push(limiter.charge(&limit.clone().with_quota(quota), *key, cost).await);
         }
         outcomes.iter().for_each(|other| assert_eq!(*other, outcomes[0], "backends disagree"));
@@ -244,7 +256,7 @@ impl Play<'_> {
 
     async fn reset(&mut self, index: usize) {
         let Subject { limit, key, model, .. } = &mut self.subjects[index];
-        for limiter in self.limiters {
+        for Player { limiter, .. } in self.players {
             limiter.reset(limit, *key).await.unwrap();
         }
         *model = Model::default();
@@ -253,9 +265,8 @@ impl Play<'_> {
 
 async fn play(kinds: &[Kind], rounds: u64) {
     let clock = ManualClock::new();
-    let limiter =
-        |kind: &Kind| kind.limiter(Some(clock.clone())).denial_cache(Duration::ZERO).build();
-    let limiters: Vec<_> = kinds.iter().map(limiter).collect();
+    let with_hooks = kinds.iter().map(|&kind| Player::with_hook(kind, &clock));
+    let players: Vec<_> = with_hooks.chain([Player::without_hook(&clock)]).collect();
     let mut coverage = Coverage::default();
     for seed in seeds(rounds) {
         println!("seed {seed}");
@@ -266,12 +277,12 @@ async fn play(kinds: &[Kind], rounds: u64) {
             .map(|n| subject(&mut rng, format!("{seed}-{n}"), n % keys))
             .collect();
         let now = 1_000_000_000_000_000 + rng.u64(..DAY);
-        let (clock, limiters, coverage) = (clock.clone(), &limiters[..], &mut coverage);
+        let (clock, players, coverage) = (clock.clone(), &players[..], &mut coverage);
         let unsettled = Vec::new();
         let mut play = Play {
             rng,
             clock,
-            limiters,
+            players,
             subjects,
             unsettled,
             now,
@@ -283,7 +294,8 @@ async fn play(kinds: &[Kind], rounds: u64) {
             play.step(id).await;
         }
     }
-    let Coverage { exact_waits, refunds, steps_back, lockouts } = coverage;
+    let Coverage { exact_waits, refunds, steps_back, lockouts, ref ways } = coverage;
+    assert_eq!(ways.len(), 2 * Way::ALL.len(), "{ways:?}");
     assert!([exact_waits, refunds, steps_back, lockouts].iter().all(|&n| n > 20), "{coverage:?}");
 }
 

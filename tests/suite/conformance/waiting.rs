@@ -153,7 +153,7 @@ on_every_backend! {
         assert_eq!(other.decision().waited(), Duration::ZERO);
     }
 
-    async fn a_refund_or_a_reset_wakes_the_head(rig) {
+    async fn a_refund_or_a_reset_wakes_the_first(rig) {
         for limit in each_algorithm("1/1h") {
             let receipt = rig.reserve(&limit, 1).await;
             let waiters = [rig.queue(cost(&limit, 1), 1e6).await, rig.queue(cost(&limit, 1), 1e6).await];
@@ -225,6 +225,77 @@ on_every_backend! {
             rig.at(f64::from(tenths) / 10.0);
             assert!(!finish(waiter).await.unwrap().headers().contains_key("grpc-status"));
         }
+    }
+
+    async fn a_timeout_of_nothing_does_not_pass_the_queue(rig) {
+        let limit = rig.spent().await;
+        let layer = rig.waiting_layer(limit.clone(), 5.0);
+        let dear = rig.queue(cost(&limit, 2), 5.0).await;
+        rig.at(0.1);
+        let call = |kind| request("/", &[("content-type", kind), ("grpc-timeout", "0S")]);
+        assert_eq!(layer.send(call("application/grpc")).await.header("grpc-status"), "8");
+        let plain = tokio::spawn(layer.layer(status_service()).oneshot(call("text/plain")));
+        rig.has_waiters(2).await;
+        rig.is_admitted_at(0.2, dear).await;
+        rig.at(0.3);
+        assert_eq!(finish(plain).await.unwrap().status(), 200);
+    }
+
+    async fn a_waiter_that_is_not_polled_is_passed_over_and_keeps_its_seniority(rig) {
+        let limit = limit("1/m");
+        rig.spend(&limit, 1).await;
+        let mut neglected = Box::pin(rig.limiter.acquire(cost(&limit, 1), seconds(600.0)));
+        tokio::select! {
+            _ = &mut neglected => panic!("it did not wait"),
+            () = rig.has_waiters(1) => {}
+        }
+        let (next, last) = (rig.queue(cost(&limit, 1), 600.0).await, rig.queue(cost(&limit, 1), 600.0).await);
+        rig.at(60.0);
+        until("the next is admitted", async || {
+            rig.clock.advance(seconds(0.005));
+            next.is_finished()
+        })
+        .await;
+        assert!(finish(next).await.is_ok());
+        tokio::select! {
+            _ = &mut neglected => panic!("there is no room"),
+            () = rig.has_waiters(2) => {}
+        }
+        rig.at(170.0);
+        assert!(tokio::time::timeout(PATIENCE, neglected).await.unwrap().is_ok() && !last.is_finished());
+    }
+
+    async fn a_longest_wait_holds_when_an_older_request_moves_in_ahead(rig) {
+        let (rate, slots) = (rig.spent().await, named("slots", "1 in flight"));
+        let _held = rig.limiter.hold(&slots, KEY).await.unwrap();
+        let older = rig.queue([Charge::new(&rate, KEY), Charge::new(&slots, KEY)], 60.0).await;
+        let hasty = rig.queue(cost(&slots, 1), 1.0).await;
+        rig.at(0.5).has_waiters(2).await;
+        rig.at(1.0);
+        assert!(finish(hasty).await.is_err() && !older.is_finished());
+    }
+
+    async fn a_raised_plan_is_not_held_behind_the_old_one(rig) {
+        for (old, raised) in [("1/m", "600/m"), ("1 in flight", "10 in flight")] {
+            let layer = rig.waiting_layer(limit(old), 90.0);
+            let _first = rig.limiter.hold(&limit(old), KEY).await.unwrap();
+            let waiter = tokio::spawn(layer.layer(status_service()).oneshot(get("/")));
+            rig.has_waiters(1).await;
+            layer.replace_rules([Rule::from_limit(limit(raised), key::constant(KEY)).max_wait(seconds(90.0))]).unwrap();
+            assert_eq!(tokio::time::timeout(PATIENCE, layer.statuses(&["/"])).await.unwrap(), [200]);
+            waiter.abort();
+            rig.has_waiters(0).await;
+        }
+    }
+
+    async fn background_work_under_a_smaller_burst_leaves_headroom(rig) {
+        let (users, background) = (limit("10/s burst 10"), limit("10/s burst 4"));
+        assert_eq!(rig.admitted(&background, 10).await, 4);
+        let job = rig.queue(cost(&background, 1), 60.0).await;
+        let user = rig.limiter.acquire(cost(&users, 6), seconds(60.0)).await.unwrap();
+        assert_eq!(user.decision().waited(), Duration::ZERO);
+        rig.at(0.1).has_waiters(1).await;
+        rig.is_admitted_at(0.7, job).await;
     }
 
     async fn a_sleeper_holds_no_permit_of_the_inner_service(rig) {

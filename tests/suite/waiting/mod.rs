@@ -117,6 +117,33 @@ async fn two_replicas_share_a_rate_each_in_its_own_order_with_few_calls() {
 }
 
 #[tokio::test]
+async fn paced_calls_in_a_buffer_end_though_each_result_makes_another_call() {
+    use futures_util::{StreamExt, stream};
+
+    let (limiter, limit) = (Limiter::new(MemoryBackend::new()), limit("200/s burst 1"));
+    let call =
+        async |()| limiter.acquire([Charge::new(&limit, 1)], 2 * PATIENCE).await.map(drop).unwrap();
+    let calls = stream::iter([(); 8]).map(call).buffered(3).then(call);
+    assert_eq!(tokio::time::timeout(PATIENCE, calls.count()).await, Ok(8));
+}
+
+#[tokio::test]
+async fn a_release_wakes_the_waiters_of_every_limiter_on_a_backend() {
+    let backend = Server::shared().backend().prefix("two-limiters").clock(ManualClock::new());
+    let backend = backend.deadline(PATIENCE).connect().await.unwrap();
+    let (one, other, slots) =
+        (Limiter::new(backend.clone()), Limiter::new(backend), limit("1 in flight"));
+    let held = one.hold(&slots, 1).await.unwrap();
+    let release = async {
+        until("it waits", async || other.health().waiters() == 1).await;
+        drop(held);
+    };
+    // The clock stands still, so no poll can find the slot.
+    let waiter = tokio::time::timeout(PATIENCE, other.acquire([Charge::new(&slots, 1)], PATIENCE));
+    assert!(tokio::join!(waiter, release).0.unwrap().is_ok());
+}
+
+#[tokio::test]
 async fn a_pause_holds_on_every_replica() {
     let (server, clock, limit) = (Server::start(), ManualClock::new(), limit("100/s"));
     let connect = async || {

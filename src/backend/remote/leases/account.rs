@@ -65,7 +65,8 @@ pub(super) struct Account {
     is_in_doubt: bool,
     /// Whether the backend may have an entry.
     is_stored: bool,
-    /// That of the latest [`last_lease`](Self::last_lease).
+    /// That of the first [`last_lease`](Self::last_lease) since anything was taken. On a slow backend,
+    /// another may be sent before each one lands.
     ending_epoch: Option<u64>,
     /// Since when nothing has been held, and only ending the lease is left to do.
     pub(super) ending_since: Option<Instant>,
@@ -128,7 +129,7 @@ impl Account {
     /// Ends an idle account's lease. It has an epoch to itself, so that it cannot undo a later take.
     pub(super) fn last_lease(&mut self, holder: u64, length: Micros, epochs: &mut Epochs) -> Lease {
         let last = Lease { holder, length, epoch: epochs.next(), ..Lease::default() };
-        self.ending_epoch = Some(last.epoch);
+        self.ending_epoch.get_or_insert(last.epoch);
         self.begin_epoch(epochs);
         self.ending_since.get_or_insert(self.epoch_began);
         last
@@ -136,7 +137,7 @@ impl Account {
 
     /// The backend has applied this lease.
     pub(super) fn landed(&mut self, lease: &Lease) {
-        self.is_stored &= self.ending_epoch != Some(lease.epoch);
+        self.is_stored &= self.ending_epoch.is_none_or(|ending| lease.epoch < ending);
     }
 
     /// Notes a take that is sent with the present [`lease`](Self::lease).

@@ -30,7 +30,7 @@ pub(super) async fn keep(remote: RemoteCounters, lease: Duration) {
         while let Some(Some(_)) = renewals.next().now_or_never() {}
         let mut messages = Vec::new();
         let releases_now = {
-            let window = remote.useful_concurrency();
+            let at_once = remote.useful_concurrency();
             let (now, mut ledger) = (Instant::now(), leases.ledger());
             if ledger.is_empty() {
                 ledger.is_kept = false;
@@ -44,10 +44,10 @@ pub(super) async fn keep(remote: RemoteCounters, lease: Duration) {
                 ledger.begin_retries();
                 retry_at = now + RETRY_AFTER.min(renew_every);
             }
-            let room = window.max(MIN_RELEASES).saturating_sub(releases.len());
+            let room = at_once.max(MIN_RELEASES).saturating_sub(releases.len());
             messages.extend(std::iter::from_fn(|| ledger.next_due(length)).take(room));
             let releases_now = messages.len();
-            let room = (window / 4).max(MIN_RENEWALS).saturating_sub(renewals.len());
+            let room = (at_once / 4).max(MIN_RENEWALS).saturating_sub(renewals.len());
             messages.extend(std::iter::from_fn(|| ledger.next_renewal(length)).take(room));
             releases_now
         };

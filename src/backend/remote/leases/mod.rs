@@ -23,6 +23,8 @@ use crate::identity::Fingerprint;
 
 /// How many leases a flush sends at once.
 const FLUSH_BATCH: usize = 1_024;
+/// The lease of a backend that needs none: as long as a stored value can hold with ease.
+const ENDLESS: Micros = 30 * 366 * clock::DAY;
 
 /// Counters whose lease has been lowered, each with the units that are certain to have come free.
 type Released = SmallVec<[(Fingerprint, u64); 2]>;
@@ -162,7 +164,7 @@ impl RemoteCounters {
                 self.0.spawn(keeper::keep(self.clone(), length).boxed());
             }
             None => {
-                let due: Vec<_> = std::iter::from_fn(|| ledger.next_due(Micros::MAX)).collect();
+                let due: Vec<_> = std::iter::from_fn(|| ledger.next_due(ENDLESS)).collect();
                 drop(ledger);
                 due.iter().for_each(|message| drop(self.send_lease(message).now_or_never()));
             }
@@ -183,7 +185,7 @@ impl RemoteCounters {
     }
 
     fn lease_length(&self) -> Micros {
-        self.0.lease().map_or(Micros::MAX, clock::micros)
+        self.0.lease().map_or(ENDLESS, clock::micros)
     }
 
     fn leases(&self) -> &Leases {

@@ -32,7 +32,7 @@ pub(super) struct Call {
     number: u64,
     pub(super) sent: Instant,
     pub(super) checks: usize,
-    /// The checks that were in flight already.
+    /// The checks that were unanswered already.
     pub(super) ahead: usize,
     /// Its connection has been given up, so it takes no room and says nothing of the partition.
     pub(super) is_abandoned: bool,
@@ -40,9 +40,9 @@ pub(super) struct Call {
     expires: Option<Instant>,
 }
 
-/// What is in flight on the present connection.
+/// What is unanswered on the present connection.
 #[derive(Clone, Copy, Default)]
-pub(super) struct InFlight {
+pub(super) struct Unanswered {
     pub(super) calls: usize,
     pub(super) checks: usize,
     pub(super) last_sent: Option<Instant>,
@@ -57,9 +57,9 @@ impl Calls {
         self.calls.is_empty()
     }
 
-    pub(super) fn in_flight(&self) -> InFlight {
+    pub(super) fn unanswered(&self) -> Unanswered {
         let current = self.calls.iter().filter(|(call, _)| !call.is_abandoned);
-        current.fold(InFlight::default(), |so_far, (call, _)| InFlight {
+        current.fold(Unanswered::default(), |so_far, (call, _)| Unanswered {
             calls: so_far.calls + 1,
             checks: so_far.checks + call.checks,
             last_sent: Some(call.sent),
@@ -74,7 +74,7 @@ impl Calls {
             number,
             sent,
             checks: requests.iter().map(Request::len).sum(),
-            ahead: self.in_flight().checks,
+            ahead: self.unanswered().checks,
             is_abandoned: false,
             expires: callers.iter().map(|caller| waiting_since(caller, sent) + self.deadline).min(),
         };

@@ -2,7 +2,7 @@
 //!
 //! The [`transport`] makes a request a [`job`], or one for each of its [`parts`]. A job joins its
 //! partition's [`queue`]. The partition's [`worker`] sends what waits there in
-//! batches, as far as its [`window`] and its [`breaker`] allow, and answers each job by its deadline.
+//! batches, as far as its [`send_cap`] and its [`breaker`] allow, and answers each job by its deadline.
 
 mod breaker;
 mod calls;
@@ -10,10 +10,10 @@ mod driver;
 mod job;
 pub(crate) mod parts;
 mod queue;
+mod send_cap;
 mod settlements;
 mod thread;
 mod transport;
-mod window;
 mod worker;
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use crate::backend::remote::answer::{is_refused, refund};
 use crate::backend::remote::{Answers, Failure};
 use crate::clock::Instant;
-use crate::counter::{Check, Checks, Op};
+use crate::counter::{Check, Checks};
 use crate::identity::Fingerprint;
 
 /// What the counters of one call must have in common.
@@ -66,7 +66,7 @@ pub(crate) async fn decide<'a, F: Future<Output = Answers>>(
         let wave;
         (wave, waiting) = waiting.split_at(schedule.next_wave(waiting.len()));
         if is_refused(&answers) {
-            wave.iter().flatten().for_each(|&index| asked[index] = taking_nothing(asked[index]));
+            wave.iter().flatten().for_each(|&index| asked[index] = asked[index].taking_nothing());
         }
         let calls: Vec<_> =
             wave.iter().map(|part| ask(part.iter().map(|&index| asked[index]).collect())).collect();
@@ -75,7 +75,7 @@ pub(crate) async fn decide<'a, F: Future<Output = Answers>>(
             for (&index, answer) in part.iter().zip(part_answers) {
                 answers[index] = answer;
                 if !has_taken {
-                    asked[index] = taking_nothing(asked[index]);
+                    asked[index] = asked[index].taking_nothing();
                 }
             }
         }
@@ -93,13 +93,6 @@ pub(crate) async fn decide<'a, F: Future<Output = Answers>>(
         }
     }
     answers
-}
-
-fn taking_nothing(check: Check<'_>) -> Check<'_> {
-    match check.op {
-        Op::Take { need, may_lock, .. } => check.with_op(Op::Take { need, take: 0, may_lock }),
-        _ => check,
-    }
 }
 
 /// The indices of each part's checks, in order of first use. Parts with only shadow limits come last,

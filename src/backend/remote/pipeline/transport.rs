@@ -38,7 +38,7 @@ impl<D: Driver> Transport for Pipeline<D> {
     /// It leaves half of a queue to other callers.
     fn useful_concurrency(&self) -> usize {
         let half_a_queue = self.driver.settings().queue_length.div_ceil(2);
-        super::window::initial_size(self.round_trip()).min(half_a_queue)
+        super::send_cap::initial_size(self.round_trip()).min(half_a_queue)
     }
 
     fn lease(&self) -> Option<Duration> {

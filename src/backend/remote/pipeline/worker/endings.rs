@@ -7,7 +7,7 @@ use super::{Worker, silence};
 use crate::backend::remote::pipeline::breaker::Attempt;
 use crate::backend::remote::pipeline::calls::{Call, Ending};
 use crate::backend::remote::pipeline::job::Job;
-use crate::backend::remote::pipeline::window::Sample;
+use crate::backend::remote::pipeline::send_cap::Sample;
 use crate::backend::remote::{Answers, Disconnected, Driver, Failure, Reply};
 use crate::clock::Instant;
 use crate::error::Error;
@@ -51,7 +51,7 @@ impl<D: Driver> Worker<D> {
         } else if D::IS_SERIAL {
             // Nothing was ahead of it, so its own size may be what made it late.
             let (round_trip, checks) = (call.sent.elapsed(), call.checks);
-            self.window
+            self.send_cap
                 .learn(Sample { round_trip, checks, ahead: 0, demand: checks }, Instant::now());
         }
         self.finish(reply.answers.into_iter().zip(jobs));
@@ -71,10 +71,10 @@ impl<D: Driver> Worker<D> {
         let now = Instant::now();
         (self.last_reply, self.silent_since) = (Some(now), None);
         let (round_trip, mut queue) = (now - call.sent, self.queue.state());
-        let demand = call.checks + self.calls.in_flight().checks + queue.len();
+        let demand = call.checks + self.calls.unanswered().checks + queue.len();
         let (checks, ahead) = (call.checks, call.ahead);
-        self.window.learn(Sample { round_trip, checks, ahead, demand }, now);
-        queue.round_trip = self.window.bare_round_trip();
+        self.send_cap.learn(Sample { round_trip, checks, ahead, demand }, now);
+        queue.round_trip = self.send_cap.bare_round_trip();
     }
 
     fn end_attempt(&mut self, attempt: Attempt) {
@@ -86,7 +86,7 @@ impl<D: Driver> Worker<D> {
                 self.fail(error);
             }
             Attempt::Proved(round_trip) => {
-                self.window.restart(round_trip);
+                self.send_cap.restart(round_trip);
                 self.queue.state().round_trip = round_trip;
                 if self.queue.state().outage.take().is_some() {
                     self.records.monitor.outage_ended();
@@ -98,7 +98,7 @@ impl<D: Driver> Worker<D> {
 
     pub(super) fn fail(&mut self, error: Error) {
         (self.last_reply, self.silent_since) = (None, None);
-        self.window.give_up_on(self.calls.in_flight().checks);
+        self.send_cap.give_up_on(self.calls.unanswered().checks);
         self.calls.abandon();
         if self.breaker.record_failure() {
             self.begin_outage(error);

@@ -11,16 +11,16 @@ use std::time::Duration;
 use tokio::time::Sleep;
 
 use super::breaker::Breaker;
-use super::calls::{Calls, InFlight};
+use super::calls::{Calls, Unanswered};
 use super::driver::Driver;
 use super::job::Job;
 use super::queue::Queue;
-use super::window::Window;
+use super::send_cap::SendCap;
 use crate::backend::remote::{Failure, Records};
 use crate::clock::{self, Instant};
 use crate::error::Error;
 
-/// Past this many calls in flight, a batch that is not full waits for more to join it.
+/// Past this many calls unanswered, a batch that is not full waits for more to join it.
 const EAGER_CALLS: usize = 2;
 
 pub(super) struct Worker<D> {
@@ -30,7 +30,7 @@ pub(super) struct Worker<D> {
     records: Arc<Records>,
     deadline: Duration,
     breaker: Breaker,
-    window: Window,
+    send_cap: SendCap,
     calls: Calls,
     last_reply: Option<Instant>,
     /// Since when the partition has had work, and has neither answered nor failed.
@@ -61,7 +61,7 @@ impl<D: Driver> Worker<D> {
             records,
             deadline,
             breaker: Breaker::new(round_trip.is_some()),
-            window: Window::new(deadline, round_trip.unwrap_or_default(), D::IS_SERIAL),
+            send_cap: SendCap::new(deadline, round_trip.unwrap_or_default(), D::IS_SERIAL),
             calls: Calls::new(deadline),
             last_reply: None,
             silent_since: None,
@@ -118,11 +118,11 @@ impl<D: Driver> Worker<D> {
 
     /// The length of the queue, and the time, at which there is something to do.
     fn wake_at(&self) -> (usize, Option<Instant>) {
-        let (in_flight, queue) = (self.calls.in_flight(), self.queue.state());
-        let (length, send_at) = if self.may_send(in_flight) {
-            match self.gathering(in_flight) {
-                Gathering::UntilReply => (self.window.batch_size(), None),
-                Gathering::Until(at) if queue.len() > 0 => (self.window.batch_size(), Some(at)),
+        let (unanswered, queue) = (self.calls.unanswered(), self.queue.state());
+        let (length, send_at) = if self.may_send(unanswered) {
+            match self.gathering(unanswered) {
+                Gathering::UntilReply => (self.send_cap.batch_size(), None),
+                Gathering::Until(at) if queue.len() > 0 => (self.send_cap.batch_size(), Some(at)),
                 _ => (1, None),
             }
         } else {
@@ -135,14 +135,14 @@ impl<D: Driver> Worker<D> {
         (length, deadlines.into_iter().chain(others).flatten().min())
     }
 
-    fn may_send(&self, in_flight: InFlight) -> bool {
-        self.breaker.is_connected() && self.window.has_room(in_flight.checks)
+    fn may_send(&self, unanswered: Unanswered) -> bool {
+        self.breaker.is_connected() && self.send_cap.has_room(unanswered.checks)
     }
 
-    fn gathering(&self, in_flight: InFlight) -> Gathering {
-        match in_flight.last_sent.filter(|_| in_flight.calls >= EAGER_CALLS) {
+    fn gathering(&self, unanswered: Unanswered) -> Gathering {
+        match unanswered.last_sent.filter(|_| unanswered.calls >= EAGER_CALLS) {
             None => Gathering::No,
-            Some(last_sent) => match self.window.call_spacing() {
+            Some(last_sent) => match self.send_cap.call_spacing() {
                 Some(spacing) => Gathering::Until(last_sent + spacing),
                 None => Gathering::UntilReply,
             },
@@ -158,7 +158,7 @@ impl<D: Driver> Worker<D> {
     }
 
     fn watch_connection(&mut self) {
-        let has_work = self.queue.state().len() > 0 || self.calls.in_flight().calls > 0;
+        let has_work = self.queue.state().len() > 0 || self.calls.unanswered().calls > 0;
         self.breaker.attempt(&self.driver, self.partition, has_work);
         if has_work {
             self.silent_since.get_or_insert_with(Instant::now);
@@ -168,21 +168,21 @@ impl<D: Driver> Worker<D> {
     }
 
     fn next_batch(&mut self) -> Option<Vec<Job>> {
-        let (in_flight, now) = (self.calls.in_flight(), Instant::now());
-        if !self.may_send(in_flight) {
+        let (unanswered, now) = (self.calls.unanswered(), Instant::now());
+        if !self.may_send(unanswered) {
             return None;
         }
-        let is_gathering = match self.gathering(in_flight) {
+        let is_gathering = match self.gathering(unanswered) {
             Gathering::No => false,
             Gathering::UntilReply => true,
             Gathering::Until(at) => now < at,
         };
-        let (size, mut queue) = (self.window.batch_size(), self.queue.state());
+        let (size, mut queue) = (self.send_cap.batch_size(), self.queue.state());
         if is_gathering && queue.len() < size {
             return None;
         }
-        let too_late = queue.take_older_than(self.window.longest_wait(in_flight.checks), now);
-        let batch = queue.take_batch(size, now.checked_sub(self.window.spare_time() / 4));
+        let too_late = queue.take_older_than(self.send_cap.longest_wait(unanswered.checks), now);
+        let batch = queue.take_batch(size, now.checked_sub(self.send_cap.spare_time() / 4));
         drop(queue);
         if !too_late.is_empty() {
             self.queue.refuse(too_late, &self.cause_of_delay(now, false), &self.records);

@@ -1,9 +1,9 @@
-//! How much may be in flight: enough to fill the way to the backend and back, and so little more that
+//! How much may be unanswered: enough to fill the way to the backend and back, and so little more that
 //! the excess of an overload waits here, where it can be shed, and not in the backend.
 //!
-//! The spare time is the deadline less the bare round trip. The window grows while replies are late
+//! The spare time is the deadline less the bare round trip. The cap grows while replies are late
 //! by less than an eighth of that. If they stay late by more than a quarter, they show how fast the
-//! backend works, and the window is cut to what it can do in time.
+//! backend works, and the cap is cut to what it can do in time.
 
 use std::time::Duration;
 
@@ -12,18 +12,18 @@ use crate::clock::Instant;
 /// Keeps a call under a millisecond of the backend's time, for the sake of its other clients. A batch
 /// closes with the request that reaches this.
 const MAX_BATCH: usize = 128;
-/// Where calls go one at a time, one call is the whole window. This bounds how long it holds its keys.
+/// Where calls go one at a time, one call is the whole cap. This bounds how long it holds its keys.
 const MAX_SERIAL_BATCH: usize = 2_048;
 /// One small call at a time.
 const MIN_SIZE: usize = 16;
 const MAX_SIZE: usize = 1 << 15;
 /// More would cost the backend more, and save each request little of a round trip.
-const SMALL_CALLS_IN_FLIGHT: u32 = 16;
+const SMALL_CALLS_AT_ONCE: u32 = 16;
 const TIMER_TICK: Duration = Duration::from_millis(1);
 /// What a check is taken to cost the backend, until replies show otherwise.
 const ASSUMED_MICROS_PER_CHECK: u128 = 15;
 
-pub(super) struct Window {
+pub(super) struct SendCap {
     deadline: Duration,
     is_serial: bool,
     /// In checks.
@@ -31,7 +31,7 @@ pub(super) struct Window {
     /// The round trip when nothing waits in the backend.
     bare_round_trip: Duration,
     latest_round_trip: Duration,
-    /// For a serial window, that of the very last reply.
+    /// For a serial cap, that of the very last reply.
     previous_round_trip: Duration,
     /// Since when every reply has been late.
     late_since: Option<Instant>,
@@ -41,9 +41,9 @@ pub(super) struct Window {
 pub(super) struct Sample {
     pub(super) round_trip: Duration,
     pub(super) checks: usize,
-    /// The checks that were in flight already when the call was sent.
+    /// The checks that were unanswered already when the call was sent.
     pub(super) ahead: usize,
-    /// The checks that are in flight or queued now, this call's among them.
+    /// The checks that are unanswered or queued now, this call's among them.
     pub(super) demand: usize,
 }
 
@@ -54,9 +54,9 @@ pub(super) fn initial_size(round_trip: Duration) -> usize {
     (2 * MAX_BATCH + on_the_way as usize).min(MAX_SIZE)
 }
 
-impl Window {
+impl SendCap {
     pub(super) fn new(deadline: Duration, round_trip: Duration, is_serial: bool) -> Self {
-        let mut window = Self {
+        let mut cap = Self {
             deadline,
             is_serial,
             previous_round_trip: round_trip,
@@ -65,12 +65,12 @@ impl Window {
             latest_round_trip: round_trip,
             late_since: None,
         };
-        window.set_bare_round_trip(round_trip);
-        window.size = initial_size(window.bare_round_trip);
-        window
+        cap.set_bare_round_trip(round_trip);
+        cap.size = initial_size(cap.bare_round_trip);
+        cap
     }
 
-    /// Starts again from a probe. A serial window stays as small as it was, since a batch that was too
+    /// Starts again from a probe. A serial cap stays as small as it was, since a batch that was too
     /// large may have caused the outage.
     pub(super) fn restart(&mut self, round_trip: Duration) {
         let was_cut = self.is_serial && self.size < initial_size(Duration::ZERO);
@@ -91,14 +91,14 @@ impl Window {
         }
     }
 
-    pub(super) fn has_room(&self, in_flight: usize) -> bool {
-        if self.is_serial { in_flight == 0 } else { in_flight + self.batch_size() <= self.size }
+    pub(super) fn has_room(&self, unanswered: usize) -> bool {
+        if self.is_serial { unanswered == 0 } else { unanswered + self.batch_size() <= self.size }
     }
 
     /// How long after one call a batch that is not full may follow it. `None` if a reply will come
     /// sooner than a timer could.
     pub(super) fn call_spacing(&self) -> Option<Duration> {
-        let spacing = (self.latest_round_trip / SMALL_CALLS_IN_FLIGHT).min(self.spare_time() / 8);
+        let spacing = (self.latest_round_trip / SMALL_CALLS_AT_ONCE).min(self.spare_time() / 8);
         (self.latest_round_trip >= 2 * TIMER_TICK).then_some(spacing)
     }
 
@@ -111,8 +111,8 @@ impl Window {
     }
 
     /// A decision that has waited for longer than this would be answered too late.
-    pub(super) fn longest_wait(&self, in_flight: usize) -> Duration {
-        let is_idle = in_flight == 0 && !self.is_serial;
+    pub(super) fn longest_wait(&self, unanswered: usize) -> Duration {
+        let is_idle = unanswered == 0 && !self.is_serial;
         let expected = if is_idle { self.bare_round_trip } else { self.latest_round_trip };
         let spare = self.spare_time();
         // One slow reply does not shed what has only just come.
@@ -188,42 +188,42 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pause_leaves_the_window_alone_and_lasting_lateness_cuts_it() {
+    fn a_pause_leaves_the_cap_alone_and_lasting_lateness_cuts_it() {
         let (millis, start) = (Duration::from_millis, Instant::now());
-        let mut window = Window::new(millis(200), millis(150), false);
+        let mut cap = SendCap::new(millis(200), millis(150), false);
         let late = || Sample { round_trip: millis(180), checks: 1, ahead: 179, demand: 180 };
         let prompt = Sample { round_trip: millis(150), ..late() };
 
-        (0..5).for_each(|_| window.learn(late(), start));
-        window.learn(prompt, start + millis(10));
-        window.learn(late(), start + millis(20));
-        assert_eq!(window.size, initial_size(millis(150)));
-        assert_eq!(window.longest_wait(1), window.longest_wait(0));
+        (0..5).for_each(|_| cap.learn(late(), start));
+        cap.learn(prompt, start + millis(10));
+        cap.learn(late(), start + millis(20));
+        assert_eq!(cap.size, initial_size(millis(150)));
+        assert_eq!(cap.longest_wait(1), cap.longest_wait(0));
 
-        window.learn(late(), start + millis(40));
-        assert!((159..=160).contains(&window.size), "{} of the 160 done in 160 ms", window.size);
+        cap.learn(late(), start + millis(40));
+        assert!((159..=160).contains(&cap.size), "{} of the 160 done in 160 ms", cap.size);
     }
 
     #[test]
     fn a_serial_batch_grows_only_when_full_and_is_cut_to_what_was_done_in_time() {
         let (millis, now) = (Duration::from_millis, Instant::now());
-        let mut window = Window::new(millis(200), Duration::ZERO, true);
+        let mut cap = SendCap::new(millis(200), Duration::ZERO, true);
         let mut after = |time, checks| {
-            window.learn(Sample { round_trip: millis(time), checks, ahead: 0, demand: 5_000 }, now);
-            window.batch_size()
+            cap.learn(Sample { round_trip: millis(time), checks, ahead: 0, demand: 5_000 }, now);
+            cap.batch_size()
         };
         assert_eq!([after(1, 100), after(2, 256), after(400, 512)], [256, 512, 64]);
-        window.restart(millis(1));
-        assert_eq!(window.batch_size(), 64);
+        cap.restart(millis(1));
+        assert_eq!(cap.batch_size(), 64);
     }
 
     #[test]
     fn a_serial_batch_is_cut_before_one_is_too_slow_and_as_soon_as_one_is_given_up() {
         let (millis, now) = (Duration::from_millis, Instant::now());
-        let mut window = Window::new(millis(300), Duration::ZERO, true);
-        window.learn(Sample { round_trip: millis(50), checks: 40, ahead: 0, demand: 240 }, now);
-        assert_eq!(window.batch_size(), 80);
-        window.give_up_on(80);
-        assert_eq!(window.batch_size(), 20);
+        let mut cap = SendCap::new(millis(300), Duration::ZERO, true);
+        cap.learn(Sample { round_trip: millis(50), checks: 40, ahead: 0, demand: 240 }, now);
+        assert_eq!(cap.batch_size(), 80);
+        cap.give_up_on(80);
+        assert_eq!(cap.batch_size(), 20);
     }
 }

@@ -13,11 +13,11 @@ pub(super) struct Step {
     pub(super) check: OwnedCheck,
 }
 
-pub(super) struct Job {
+pub(super) struct Group {
     pub(super) steps: SmallVec<[Step; 1]>,
 }
 
-impl Job {
+impl Group {
     pub(super) fn new<'a>(prefix: &str, checks: impl IntoIterator<Item = Check<'a>>) -> Self {
         // The limits of one request often share a key, whose digest is worth computing only once.
         let mut last: Option<(&Key, KeyId)> = None;
