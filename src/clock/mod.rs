@@ -54,7 +54,7 @@ impl Clock {
     }
 
     /// The time for what only this process counts. On the system's clock it never steps back.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn steady_now(&self) -> Micros {
         match &self.manual {
             None => system::steady_now(),

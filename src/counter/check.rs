@@ -117,7 +117,7 @@ impl<'a> Check<'a> {
     }
 
     /// The checks that admit these charges together.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of_charges(charges: &'a [Charge]) -> Checks<'a> {
         let mut checks = Checks::new();
         for Charge { limit, key, cost, afterwards, is_metered } in charges {
@@ -179,10 +179,8 @@ impl<'a> Check<'a> {
 
 /// Charges to one counter must fit together, and not only one by one.
 fn pool_repeated_counters(checks: &mut [Check<'_>]) {
-    let repeats_a_limit = |(index, check): (usize, &Check<'_>)| {
-        checks[..index].iter().any(|earlier| earlier.limit.fingerprint == check.limit.fingerprint)
-    };
-    if !checks.iter().enumerate().any(repeats_a_limit) {
+    let limit = |index: usize| checks[index].limit.fingerprint;
+    if !(1..checks.len()).any(|later| (0..later).any(|earlier| limit(earlier) == limit(later))) {
         return;
     }
     let pool = |check: &Check<'_>| (check.counter(), check.limit.shadow);

@@ -83,11 +83,12 @@ impl<U: Chargeable> Counter<U> {
     }
 
     /// Whether the units that the check needs are free.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn fits(&self, check: &Check<'_>, now: Micros) -> bool {
         let (need, context) = (check.op.need(), self.context(check.quota(), now));
-        let Some(room) = context.quota.capacity.checked_sub(need) else { return false };
-        need == 0 || (context.at >= self.locked_until && self.usage.is_within(room, context))
+        let (room, is_too_large) = context.quota.capacity.overflowing_sub(need);
+        let has_room = self.usage.is_within(room, context) && !is_too_large;
+        need == 0 || (has_room && context.at >= self.locked_until)
     }
 
     /// Whether forgetting it would change no decision.
@@ -115,22 +116,23 @@ impl<U: Chargeable> Counter<U> {
         now: Micros,
     ) -> Effect {
         let context = self.context(check.quota(), now);
-        let lockout = check.lockout();
         match check.op {
             Op::Take { need, take, .. } if fits && admitted => self.take(need, take, context),
-            Op::Take { .. } if !fits && lockout > 0 && context.at >= self.locked_until => {
-                self.locked_until = context.at + lockout;
+            Op::Take { .. } if !fits && check.lockout() > 0 && context.at >= self.locked_until => {
+                self.locked_until = context.at + check.lockout();
                 Effect::Locked
             }
             Op::Take { .. } | Op::Peek { .. } | Op::Renew => Effect::None,
-            Op::Refund { units, ticket } => self.give_back(units, &ticket, lockout, context),
+            Op::Refund { units, ticket } => {
+                self.give_back(units, &ticket, check.lockout(), context)
+            }
             Op::Reset => {
                 *self = Self::new(now);
                 Effect::Lowered
             }
             Op::Pause { length } => {
                 // A pause is stored as a lockout is, so void the receipts that could lift one.
-                if lockout > 0 {
+                if check.lockout() > 0 {
                     self.generation = self.generation.wrapping_add(1);
                 }
                 self.locked_until = self.locked_until.max(context.at + length);
@@ -155,7 +157,7 @@ impl<U: Chargeable> Counter<U> {
         Effect::Charged
     }
 
-    #[inline(always)]
+    #[inline]
     fn give_back(
         &mut self,
         units: u64,

@@ -69,7 +69,7 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(
         check: &Check<'_>,
         fits: bool,
@@ -98,17 +98,17 @@ impl Status {
 
     /// The status of a check that fits a counter with nothing used, until it is
     /// [answered](Self::answer). A backend that fills it in where it lies saves copying it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn unanswered(check: &Check<'_>) -> Self {
         let unused = Counter::<FixedWindow>::new(0);
         Self::new(check, true, unused.with_usage(Summary::FixedWindow(unused.usage)), 0)
     }
 
     /// Records the verdict, and the counter as it now stands.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn answer(&mut self, fits: bool, counter: &Counter<impl Chargeable>, now: Micros) {
         let unmet_need = if fits { 0 } else { self.need };
-        let summary = counter.usage.summary(unmet_need, counter.context(&self.quota, now));
+        let summary = counter.usage.summary(unmet_need, counter.context(&{ self.quota }, now));
         (self.fits, self.counter, self.now) = (fits, counter.with_usage(summary), now);
     }
 
@@ -177,6 +177,12 @@ impl Status {
         !self.fits && !self.is_shadow
     }
 
+    /// Whether its [verdict](Self::verdict) is `Unavailable`, which takes no arithmetic to tell.
+    #[inline]
+    pub(crate) fn is_unavailable(&self) -> bool {
+        !self.fits && self.origin == Origin::Uncounted
+    }
+
     /// Whether its numbers bind the client.
     #[inline]
     pub(crate) fn is_binding(&self) -> bool {
@@ -193,7 +199,7 @@ impl Status {
     pub(crate) fn verdict(&self) -> Verdict {
         match self.quota.capacity.checked_sub(self.need) {
             _ if self.fits => Verdict::Fits,
-            _ if self.origin == Origin::Uncounted => Verdict::Unavailable,
+            _ if self.is_unavailable() => Verdict::Unavailable,
             _ if self.is_queued => Verdict::Wait(self.wait_in_queue().clamp(1, LONGEST_WAIT)),
             Some(room) => Verdict::Wait(self.wait_until(room).max(1)),
             None => Verdict::Never,

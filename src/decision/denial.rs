@@ -59,7 +59,7 @@ impl Denial {
 
     /// Whether the cause is a failed backend and not the client: 503 in place of 429.
     pub fn is_unavailable(&self) -> bool {
-        self.0.verdict() == Verdict::Unavailable
+        self.violations().any(|outcome| outcome.status.is_unavailable())
     }
 }
 

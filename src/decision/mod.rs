@@ -91,7 +91,7 @@ impl Decision {
     }
 
     /// Takes the key, which saves cloning it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of_one(name: Name, key: Key, status: Status) -> Self {
         let outcome = Outcome { name, key: key.into_framed(), status };
         Self { outcomes: Outcomes::One(outcome), at: status.now, waited: 0 }

@@ -35,15 +35,15 @@ pub(crate) struct Framed(SmallVec<[u8; INLINE_BYTES]>);
 
 impl Framed {
     /// Inlined, so that framing an address takes a few instructions and no call to copy memory.
-    #[inline(always)]
+    #[inline]
     pub(super) fn part(source: Source, bytes: &[u8]) -> Self {
-        let mut framed = [0; INLINE_BYTES];
-        let Some(body) = framed.get_mut(2..2 + bytes.len()) else {
+        if 2 + bytes.len() > INLINE_BYTES {
             return Self::long_part(source, bytes);
-        };
-        body.copy_from_slice(bytes);
-        [framed[0], framed[1]] = [source as u8, bytes.len() as u8];
-        Self(SmallVec::from_buf_and_len(framed, 2 + bytes.len()))
+        }
+        let mut framed = SmallVec::from_buf_and_len([0; INLINE_BYTES], 2 + bytes.len());
+        framed[..2].copy_from_slice(&[source as u8, bytes.len() as u8]);
+        framed[2..].copy_from_slice(bytes);
+        Self(framed)
     }
 
     fn long_part(source: Source, bytes: &[u8]) -> Self {

@@ -79,7 +79,7 @@ impl Key {
     /// assert_eq!(site("2001:db8:7:1::1"), site("2001:db8:7:2::1"));
     /// assert_ne!(site("2001:db8:7:1::1"), site("2001:db8:8:1::1"));
     /// ```
-    #[inline(always)]
+    #[inline]
     pub fn network(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address {
             IpAddr::V4(address) => Self::ipv4(address),
@@ -87,7 +87,7 @@ impl Key {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn ipv4(address: Ipv4Addr) -> Self {
         let framed = Framed::part(Source::Address, &address.octets());
         Self { framed, fingerprint: Fingerprint::of_ipv4(address) }
@@ -111,10 +111,10 @@ impl Key {
         self.framed.id()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn part(source: Source, bytes: &[u8]) -> Self {
-        let fingerprint = Fingerprint::of_bytes(source as u8, bytes);
-        Self { framed: Framed::part(source, bytes), fingerprint }
+        let framed = Framed::part(source, bytes);
+        Self { framed, fingerprint: Fingerprint::of_bytes(source as u8, bytes) }
     }
 
     /// Stands for all the requests that have no key.

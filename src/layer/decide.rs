@@ -46,9 +46,7 @@ pub(super) fn at_once(
     let (limiter, rules) = (&config.limiter, config.rules.load());
     let scratch = Scratch::default();
     let mut matches = Matches::default();
-    for rule in rules.iter() {
-        matches.add(rule, request, &scratch).map_err(Stop::Refused)?;
-    }
+    matches.find(&rules, request, &scratch).map_err(Stop::Refused)?;
     let (checks, matched, may_wait) = (&matches.checks[..], matches.rules, matches.may_wait);
     if checks.is_empty() {
         config.rules.warn_if_never_given_any();

@@ -44,9 +44,20 @@ struct Cells<T> {
 }
 
 impl<'a> Matches<'a> {
-    /// Runs the rule's hooks, and adds its check if it applies.
-    #[inline(always)]
-    pub(super) fn add(
+    /// Runs the rules' hooks, and adds a check for each rule that applies.
+    pub(super) fn find(
+        &mut self,
+        rules: &'a [CheckedRule],
+        request: &Parts,
+        scratch: &'a Scratch,
+    ) -> Result<(), Refusal> {
+        for rule in rules {
+            self.add(rule, request, scratch)?;
+        }
+        Ok(())
+    }
+
+    fn add(
         &mut self,
         rule: &'a CheckedRule,
         request: &Parts,

@@ -18,7 +18,7 @@ mod rule;
 mod rules;
 mod service;
 
-use std::sync::Arc;
+use std::{slice, sync::Arc};
 
 pub use allowance::Allowance;
 pub use body::ResponseBody;
@@ -271,15 +271,16 @@ impl RateLimitLayer {
     /// skips the request.
     fn checks(&self, request: &Parts, name: Option<&str>) -> Result<Vec<OwnedCheck>, Error> {
         let (rules, scratch) = (self.0.rules.load(), Scratch::default());
-        let mut matches = Matches::default();
-        let is_skipped = name.is_none() && self.0.skips(request);
-        for rule in rules.iter().filter(|_| !is_skipped) {
-            if name.is_none_or(|name| rule.limit.name().eq_ignore_ascii_case(name.trim())) {
-                matches
-                    .add(rule, request, &scratch)
-                    .map_err(|why| Error::invalid(why.to_string()))?;
+        let asked: &[_] = match name.map(str::trim) {
+            None if self.0.skips(request) => &[],
+            None => &rules,
+            Some(name) => {
+                let named = rules.iter().find(|rule| rule.limit.name().eq_ignore_ascii_case(name));
+                named.map_or(&[], slice::from_ref)
             }
-        }
+        };
+        let mut matches = Matches::default();
+        matches.find(asked, request, &scratch).map_err(|why| Error::invalid(why.to_string()))?;
         Ok(matches.owned_checks())
     }
 }

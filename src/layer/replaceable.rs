@@ -18,7 +18,7 @@ pub(super) struct Replaceable {
 impl Replaceable {
     pub(super) fn new(rules: Rules, limiter: &Limiter) -> Self {
         let (claim, no_rules) = (Mutex::new(limiter.claim(rules.limits())), Once::new());
-        if rules.iter().next().is_some() {
+        if !rules.is_empty() {
             no_rules.call_once(|| ());
         }
         Self { current: ArcSwap::from_pointee(rules), claim, no_rules }

@@ -1,6 +1,7 @@
 //! A layer's rules once they are checked.
 
 use std::collections::HashSet;
+use std::ops::Deref;
 
 use super::mistakes::Mistakes;
 use super::rule::{Options, Rule};
@@ -54,12 +55,15 @@ impl Rules {
         Ok(Self(checked))
     }
 
-    #[inline]
-    pub(super) fn iter(&self) -> impl Iterator<Item = &CheckedRule> + Clone {
-        self.0.iter()
-    }
-
     pub(super) fn limits(&self) -> impl Iterator<Item = &Limit> {
         self.iter().map(|rule| &rule.limit)
+    }
+}
+
+impl Deref for Rules {
+    type Target = [CheckedRule];
+
+    fn deref(&self) -> &[CheckedRule] {
+        &self.0
     }
 }

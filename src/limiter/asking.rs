@@ -15,12 +15,13 @@ pub(crate) struct NeedsBackend(());
 impl Limiter {
     /// Judges the checks together, applies them, and returns a status for each.
     pub(crate) async fn ask(&self, checks: &[Check<'_>]) -> Statuses {
-        let mut statuses = Statuses::new();
-        match self.start(checks, &mut statuses) {
-            None => statuses,
-            // Boxed, so that the future of a memory check stays small.
-            Some(needs_backend) => Box::pin(self.finish(checks, needs_backend)).await,
-        }
+        // The block and the box keep the future of a check in memory small.
+        let needs_backend = {
+            let mut statuses = Statuses::new();
+            let Some(needs_backend) = self.start(checks, &mut statuses) else { return statuses };
+            needs_backend
+        };
+        Box::pin(self.finish(checks, needs_backend)).await
     }
 
     /// Answers from what this process knows: the memory backend, or a remote one's recent denials.
@@ -58,14 +59,21 @@ impl Limiter {
         remote.decide(checks, &self.0.memory, &self.0.observer).await
     }
 
-    /// Tells the metrics, the log and the hooks of a decision.
+    /// Makes the decision, and tells the metrics, the log and the hooks of it.
     #[inline]
-    pub(super) fn observe(&self, checks: &[Check<'_>], statuses: &[Status], waited: Micros) {
-        self.0.observer.decided(checks, statuses, move || self.decision(checks, statuses, waited));
+    pub(super) fn observed(
+        &self,
+        checks: &[Check<'_>],
+        statuses: &[Status],
+        waited: Micros,
+    ) -> Decision {
+        let decision = self.decision(checks, statuses, waited);
+        self.0.observer.decided(checks, statuses, || &decision);
+        decision
     }
 
-    /// Ends every request that can hold units: [observes](Self::observe) its decision, and returns
-    /// what it holds or its denial.
+    /// Ends every request that can hold units: tells the observers, and returns what it holds or its
+    /// denial.
     #[inline]
     pub(crate) fn conclude(
         &self,
@@ -73,15 +81,18 @@ impl Limiter {
         statuses: &[Status],
         waited: Micros,
     ) -> Result<Option<Hold>, Denial> {
-        let is_admitted = counter::admits(statuses);
-        // Before any hook runs, since nothing else would release the units if one panicked.
-        let hold = if is_admitted { Hold::new(self, checks, statuses) } else { None };
-        self.observe(checks, statuses, waited);
-        if is_admitted {
-            Ok(hold)
-        } else {
-            Err(Denial::new(self.decision(checks, statuses, waited)))
+        if !counter::admits(statuses) {
+            return Err(self.denial(checks, statuses, waited));
         }
+        // Before any hook runs, since nothing else would release the units if one panicked.
+        let has_holds = checks.iter().any(|check| check.quota().is_in_flight());
+        let hold = if has_holds { Hold::new(self, checks, statuses) } else { None };
+        self.0.observer.decided(checks, statuses, || self.decision(checks, statuses, waited));
+        Ok(hold)
+    }
+
+    fn denial(&self, checks: &[Check<'_>], statuses: &[Status], waited: Micros) -> Denial {
+        Denial::new(self.observed(checks, statuses, waited))
     }
 
     /// [Concludes](Self::conclude) a request, and issues its receipts.

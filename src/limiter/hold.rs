@@ -35,22 +35,20 @@ struct HeldUnits {
 
 impl Hold {
     /// Takes over what an admitted request holds, if anything.
-    #[inline]
     pub(super) fn new(
         limiter: &Limiter,
         checks: &[Check<'_>],
         statuses: &[Status],
     ) -> Option<Self> {
-        let holders =
-            checks.iter().zip(statuses).filter(|(check, status)| check.holds() > 0 && status.fits);
-        holders.clone().next()?;
-        let held_by = |(check, status): (&Check<'_>, &Status)| HeldUnits {
-            counter: check.counter(),
-            units: check.holds(),
-            grant: status.in_flight().grant,
-        };
-        let counters = holders.map(held_by).collect();
-        Some(Self(Some(Arc::new(Held { limiter: limiter.clone(), counters }))))
+        let mut counters = SmallVec::new();
+        for (check, status) in checks.iter().zip(statuses) {
+            if check.holds() > 0 && status.fits {
+                let grant = status.in_flight().grant;
+                counters.push(HeldUnits { counter: check.counter(), units: check.holds(), grant });
+            }
+        }
+        let held = |counters| Arc::new(Held { limiter: limiter.clone(), counters });
+        (!counters.is_empty()).then(|| Self(Some(held(counters))))
     }
 
     /// A hold on the units of both.

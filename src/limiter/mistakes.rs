@@ -37,7 +37,7 @@ impl Default for Mistakes {
 impl Mistakes {
     /// For a call that returns no hold. Admitting it would limit nothing, so its checks in flight are made
     /// ones that never fit.
-    #[inline(always)]
+    #[inline]
     pub(super) fn refuse_unheld(&self, checks: &mut [Check<'_>]) {
         for check in checks {
             if check.holds() > 0 {

@@ -114,8 +114,7 @@ impl Limiter {
         let mut checks = [Check::one_unit(limit, &key)];
         self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
-        self.observe(&checks, &statuses, 0);
-        Decision::of_one(limit.name.clone(), key, statuses[0])
+        self.observed(&checks, &statuses, 0)
     }
 
     /// Makes all of the charges, or none.
@@ -140,13 +139,12 @@ impl Limiter {
     /// # }
     /// ```
     pub async fn check_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
-        let charges = collect(charges);
+        let charges = Charges::from_iter(charges);
         self.0.mistakes.warn_if_never_charged(&charges);
         let mut checks = Check::of_charges(&charges);
         self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
-        self.observe(&checks, &statuses, 0);
-        self.decision(&checks, &statuses, 0)
+        self.observed(&checks, &statuses, 0)
     }
 
     /// Decides any number of charges, each on its own, and answers in their order. On a shared
@@ -206,7 +204,7 @@ impl Limiter {
         &self,
         charges: impl IntoIterator<Item = Charge>,
     ) -> Result<Admission, Denial> {
-        let charges = collect(charges);
+        let charges = Charges::from_iter(charges);
         let mut checks = Check::of_charges(&charges);
         checks.iter_mut().for_each(|check| check.wants_receipt = true);
         let statuses = self.ask(&checks).await;
@@ -237,7 +235,7 @@ impl Limiter {
     /// What [`check_all`](Self::check_all) would decide, without charging or starting a lockout.
     /// Cancelling it has no effect.
     pub async fn peek_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
-        let charges = collect(charges);
+        let charges = Charges::from_iter(charges);
         self.peek_checks(Check::of_charges(&charges)).await
     }
 
@@ -406,10 +404,5 @@ impl Limiter {
     }
 }
 
-/// `Iterator::collect` would copy the whole list twice more.
-#[inline(always)]
-fn collect(charges: impl IntoIterator<Item = Charge>) -> SmallVec<[Charge; 4]> {
-    let mut collected = SmallVec::new();
-    charges.into_iter().for_each(|charge| collected.push(charge));
-    collected
-}
+/// Inline, so that a call of a few charges allocates no list.
+type Charges = SmallVec<[Charge; 4]>;

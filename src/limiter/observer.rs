@@ -1,6 +1,6 @@
 //! Tells tracing, metrics and the application's hooks about decisions.
 
-use std::fmt;
+use std::{borrow::Borrow, fmt};
 
 use tracing::Level;
 
@@ -26,16 +26,16 @@ impl Observer {
     /// Calls `decision` only if someone will read it.
     #[inline]
     #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
-    pub(super) fn decided(
+    pub(super) fn decided<D: Borrow<Decision>>(
         &self,
         checks: &[Check<'_>],
         statuses: &[Status],
-        decision: impl FnOnce() -> Decision,
+        decision: impl FnOnce() -> D,
     ) {
         #[cfg(feature = "metrics")]
         self.series.count(checks, statuses);
         if !self.hooks.is_empty() || (statuses.iter().any(|status| !status.fits) && is_traced()) {
-            self.report(decision);
+            self.report(decision().borrow());
         }
     }
 
@@ -46,8 +46,7 @@ impl Observer {
     }
 
     #[inline(never)]
-    fn report(&self, decision: impl FnOnce() -> Decision) {
-        let decision = &decision();
+    fn report(&self, decision: &Decision) {
         decision.outcomes().iter().filter(|outcome| outcome.is_denied()).for_each(trace_denial);
         self.hooks.iter().for_each(|hook| hook(decision));
     }

@@ -1,6 +1,6 @@
 //! Checks for code that is not async.
 
-use super::{Limiter, collect};
+use super::{Charges, Limiter};
 use crate::counter::{Check, Status, Statuses};
 use crate::decision::Decision;
 use crate::error::Error;
@@ -36,14 +36,16 @@ impl Limiter {
         }
     }
 
-    #[inline]
     pub(super) fn check_in_memory(&self, limit: &Limit, key: Key) -> Decision {
-        let mut checks = [Check::one_unit(limit, &key)];
-        self.0.mistakes.refuse_unheld(&mut checks);
+        if limit.quota.is_in_flight() {
+            return self.check_all_at_once(&[Charge::new(limit, key)]);
+        }
+        let checks = [Check::one_unit(limit, &key)];
         let mut statuses = [Status::unanswered(&checks[0])];
         self.0.memory.answer(&checks, &mut statuses);
-        self.observe(&checks, &statuses, 0);
-        Decision::of_one(limit.name.clone(), key, statuses[0])
+        let decision = |key| Decision::of_one(limit.name.clone(), key, statuses[0]);
+        self.0.observer.decided(&checks, &statuses, || decision(key.clone()));
+        decision(key)
     }
 
     /// [`check_all`](Self::check_all) for code that is not async.
@@ -55,18 +57,22 @@ impl Limiter {
         &self,
         charges: impl IntoIterator<Item = Charge>,
     ) -> Result<Decision, Error> {
-        let charges = collect(charges);
-        self.0.mistakes.warn_if_never_charged(&charges);
-        let mut checks = Check::of_charges(&charges);
-        let mut statuses = Statuses::new();
-        self.0.mistakes.refuse_unheld(&mut checks);
+        let mut collected = Charges::new();
+        charges.into_iter().for_each(|charge| collected.push(charge));
         // A call of no charges, or of too many, needs no backend.
-        if (1..=MAX_LIMITS).contains(&checks.len()) && !self.is_in_memory() {
+        if (1..=MAX_LIMITS).contains(&collected.len()) && !self.is_in_memory() {
             return Err(needs_memory());
         }
+        Ok(self.check_all_at_once(&collected))
+    }
+
+    fn check_all_at_once(&self, charges: &[Charge]) -> Decision {
+        self.0.mistakes.warn_if_never_charged(charges);
+        let mut checks = Check::of_charges(charges);
+        let mut statuses = Statuses::new();
+        self.0.mistakes.refuse_unheld(&mut checks);
         self.start(&checks, &mut statuses);
-        self.observe(&checks, &statuses, 0);
-        Ok(self.decision(&checks, &statuses, 0))
+        self.observed(&checks, &statuses, 0)
     }
 }
 

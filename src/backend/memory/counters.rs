@@ -7,7 +7,7 @@ use super::budget::Budget;
 use super::eviction;
 use super::probation::{Newcomer, Probation};
 use super::shard::Newcomers;
-use super::shards::Shards;
+use super::shards::{HigherShards, Shards};
 use super::storage::Step;
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, Status, Statuses};
@@ -65,11 +65,11 @@ impl MemoryCounters {
         self.budget.evictions()
     }
 
-    /// [Answers](Self::answer) the checks, and adds a status for each.
+    /// [Answers](Self::answer) the checks, and puts a status for each in the empty list.
     pub(crate) fn run(&self, checks: &[Check<'_>], statuses: &mut Statuses) {
-        let first = statuses.len();
+        debug_assert!(statuses.is_empty());
         checks.iter().for_each(|check| statuses.push(Status::unanswered(check)));
-        self.answer(checks, &mut statuses[first..]);
+        self.answer(checks, statuses);
     }
 
     /// [Answers](Self::answer) a request of one check.
@@ -85,34 +85,45 @@ impl MemoryCounters {
     #[inline(always)]
     pub(crate) fn answer(&self, checks: &[Check<'_>], statuses: &mut [Status]) {
         let Self { shards, budget, clock, .. } = self;
+        let statuses = &mut statuses[..checks.len()];
         let is_log = |check: &Check<'_>| check.quota().algorithm == Algorithm::SlidingLog;
         if checks.iter().any(is_log) && !budget.has_room_in_logs() {
             self.trim_logs();
         }
-        let mut newcomers = Newcomers::new();
-        let mut locked = shards.lock_for(checks);
-        // Under the locks, or a missing counter might have been swept at a later time than this.
-        let now = clock.steady_now();
+        let mut newcomers = Newcomers::default();
+        let (now, is_sweep_due) = {
+            let mut higher = HigherShards::default();
+            let lowest = &mut *shards.lock_for(checks, &mut higher);
+            // Under the locks, or a missing counter might have been swept at a later time than this.
+            let now = clock.steady_now();
 
-        // The first check is judged as it is applied, so only the others are judged ahead.
-        let mut others_fit = true;
-        for (check, status) in checks.iter().zip(&mut *statuses).skip(1) {
-            status.fits = locked.shard_of(check).fits(check, now);
-            others_fit &= !status.refuses();
-        }
-        for (index, (check, status)) in checks.iter().zip(statuses).enumerate() {
-            (status.now, status.is_steady) = (now, clock.is_system());
-            let step = Step { budget, is_judged: index > 0, others_fit };
-            locked.shard_of(check).apply(check, status, step, &mut newcomers);
-            others_fit &= !status.refuses();
-        }
-        let is_sweep_due = locked.count_request().is_multiple_of(REQUESTS_PER_SWEEP);
-        drop(locked);
-
+            // The first check is judged as it is applied, so only the others are judged ahead.
+            let mut others_fit = true;
+            for index in 1..checks.len() {
+                let (check, status) = (&checks[index], &mut statuses[index]);
+                status.fits = higher.find(shards, check).unwrap_or(lowest).fits(check, now);
+                others_fit &= !status.refuses();
+            }
+            for index in 0..checks.len() {
+                let (check, status) = (&checks[index], &mut statuses[index]);
+                (status.now, status.is_steady) = (now, clock.is_system());
+                let shard = higher.find(shards, check).unwrap_or(lowest);
+                let step = Step { budget, is_judged: index > 0, others_fit };
+                match check.quota().is_in_flight() {
+                    true => shard.apply_in_flight(check, status, step, &mut newcomers),
+                    false => shard.apply(check, status, step, &mut newcomers),
+                }
+                others_fit &= !status.refuses();
+            }
+            lowest.requests = lowest.requests.wrapping_add(1);
+            (now, lowest.requests.is_multiple_of(REQUESTS_PER_SWEEP))
+        };
         if is_sweep_due {
             self.sweep_some_shard(now);
         }
-        newcomers.iter().for_each(|&newcomer| self.make_room_for(newcomer, now));
+        if let Some(newcomers) = &newcomers {
+            newcomers.iter().for_each(|&newcomer| self.make_room_for(newcomer, now));
+        }
     }
 
     /// Counts units in flight that were admitted elsewhere, and returns their generation.

@@ -12,7 +12,7 @@ use crate::clock::Micros;
 use crate::counter::{Check, Effect, InFlight, Op, Status};
 
 /// The counters that a request has stored. Each must be counted against the cap, once no lock is held.
-pub(super) type Newcomers = SmallVec<[Newcomer; 4]>;
+pub(super) type Newcomers = Option<SmallVec<[Newcomer; 4]>>;
 
 /// Slots that hold several counters, so that expired ones leave faster than new ones arrive.
 const SLOTS_SWEPT_PER_INSERT: usize = 6;
@@ -33,11 +33,13 @@ impl Shard {
     #[inline]
     pub(super) fn fits(&mut self, check: &Check<'_>, now: Micros) -> bool {
         let (counter, quota, need) = (check.counter(), check.quota(), check.op.need());
-        let held = if quota.is_in_flight() { self.holds.used(counter) } else { 0 };
-        let fits_slot = |position| self.storage.fits(&self.table.slots[position], check, now);
-        need == 0
-            || (held.saturating_add(need) <= quota.capacity
-                && self.table.find(counter).is_none_or(fits_slot))
+        if quota.is_in_flight() && need > quota.capacity.saturating_sub(self.holds.used(counter)) {
+            return false;
+        }
+        match self.table.find(counter) {
+            Some(position) => self.storage.fits(&self.table.slots[position], check, now),
+            None => need <= quota.capacity,
+        }
     }
 
     /// Carries the check out at the time in its status, and records the answer there.
@@ -49,18 +51,28 @@ impl Shard {
         step: Step<'_>,
         newcomers: &mut Newcomers,
     ) {
-        if check.quota().is_in_flight() {
-            return self.apply_in_flight(check, status, step, newcomers);
-        }
-        match self.table.find(check.counter()) {
-            Some(position) => self.update(position, check, status, step),
-            None => self.create(check, status, step, newcomers),
+        let (counter, now, budget) = (check.counter(), status.now, step.budget);
+        let position = self.table.find(counter);
+        let mut new = None;
+        let slot = match position {
+            Some(position) => &mut self.table.slots[position],
+            None => new.insert(self.storage.new_slot(counter, check.quota(), now)),
+        };
+        match (position, self.storage.apply(slot, check, status, step)) {
+            (Some(position), Effect::Lowered) => _ = self.remove_if_expired(position, now, budget),
+            (Some(_), _) => {}
+            (None, Effect::Charged | Effect::Locked) => {
+                let slot = *slot;
+                self.insert(slot, Newcomer::new(counter, budget), now, budget, newcomers);
+            }
+            // A counter that was missing is stored only if the check leaves it worth keeping.
+            (None, Effect::None | Effect::Lowered) => self.storage.vacate(*slot, budget),
         }
     }
 
     /// The units lie in [`Holds`], and the table has only the counter's lockout or pause.
     #[inline(never)]
-    fn apply_in_flight(
+    pub(super) fn apply_in_flight(
         &mut self,
         check: &Check<'_>,
         status: &mut Status,
@@ -71,14 +83,16 @@ impl Shard {
         if !step.is_judged {
             status.fits = self.fits(check, status.now);
         }
-        // As a part of a denied request, the check can lock the table's counter but not charge it.
-        let uncharged = Step { is_judged: true, others_fit: false, ..step };
         let may_lock =
             matches!(check.op, Op::Pause { .. }) || (!status.fits && check.lockout() > 0);
-        match self.table.find(counter) {
-            Some(position) => self.update(position, check, status, uncharged),
-            None if may_lock => self.create(check, status, uncharged, newcomers),
-            None => {}
+        if may_lock || self.table.find(counter).is_some() {
+            // As a part of a denied request, the check can lock the table's counter but not charge it.
+            self.apply(
+                check,
+                status,
+                Step { is_judged: true, others_fit: false, ..step },
+                newcomers,
+            );
         }
 
         if check.op == Op::Reset {
@@ -92,33 +106,18 @@ impl Shard {
         status.answer_in_flight(status.fits, InFlight { wait_millis, ..usage });
     }
 
-    #[inline(always)]
-    fn update(&mut self, position: usize, check: &Check<'_>, status: &mut Status, step: Step<'_>) {
-        if self.storage.apply(&mut self.table.slots[position], check, status, step)
-            == Effect::Lowered
-        {
-            self.remove_if_expired(position, status.now, step.budget);
-        }
-    }
-
-    /// A counter that was missing is stored only if the check leaves it worth keeping.
     #[inline(never)]
-    fn create(
+    fn insert(
         &mut self,
-        check: &Check<'_>,
-        status: &mut Status,
-        step: Step<'_>,
+        slot: Slot,
+        newcomer: Newcomer,
+        now: Micros,
+        budget: &Budget,
         newcomers: &mut Newcomers,
     ) {
-        let mut slot = self.storage.new_slot(check.counter(), check.quota(), status.now);
-        let effect = self.storage.apply(&mut slot, check, status, step);
-        if !matches!(effect, Effect::Charged | Effect::Locked) {
-            return self.storage.vacate(slot, step.budget);
-        }
-        let newcomer = Newcomer::new(check.counter(), step.budget);
-        self.sweep(SLOTS_SWEPT_PER_INSERT, status.now, step.budget);
+        self.sweep(SLOTS_SWEPT_PER_INSERT, now, budget);
         self.table.insert(Slot { newcomer_mark: newcomer.mark, ..slot });
-        newcomers.push(newcomer);
+        newcomers.get_or_insert_default().push(newcomer);
     }
 
     /// Makes a counter evictable, and returns its position if it is still there.

@@ -30,13 +30,10 @@ pub(super) struct Shards {
     seed: u64,
 }
 
-/// The shards of one request's counters, locked.
-pub(super) struct Locked<'a> {
-    shards: &'a Shards,
-    lowest: MutexGuard<'a, Shard>,
-    /// With their indices. There are none unless the request has several keys.
-    higher: Option<Guards<'a>>,
-}
+/// The shards that a request has locked after its lowest, with their indices. It has none unless it
+/// has several keys.
+#[derive(Default)]
+pub(super) struct HigherShards<'a>(Option<Guards<'a>>);
 
 type Guards<'a> = SmallVec<[(usize, MutexGuard<'a, Shard>); 3]>;
 
@@ -57,26 +54,34 @@ impl Shards {
         counter.hash_of_key(self.seed) as usize & (self.all.len() - 1)
     }
 
-    /// There must be at least one check.
+    /// Locks the shards of at least one check. Returns the lowest, and leaves the rest in `higher`.
     #[inline]
-    pub(super) fn lock_for(&self, checks: &[Check<'_>]) -> Locked<'_> {
+    pub(super) fn lock_for<'a>(
+        &'a self,
+        checks: &[Check<'_>],
+        higher: &mut HigherShards<'a>,
+    ) -> MutexGuard<'a, Shard> {
         let key = checks[0].key.fingerprint();
         if checks[1..].iter().any(|check| check.key.fingerprint() != key) {
-            return self.lock_in_order(checks);
+            return self.lock_in_order(checks, higher.0.insert(Guards::new()));
         }
-        Locked { shards: self, lowest: self.lock(self.index_of(checks[0].counter())), higher: None }
+        self.lock(self.index_of(checks[0].counter()))
     }
 
     /// Locks are always taken from the lowest shard up, so two requests cannot deadlock.
-    fn lock_in_order(&self, checks: &[Check<'_>]) -> Locked<'_> {
+    fn lock_in_order<'a>(
+        &'a self,
+        checks: &[Check<'_>],
+        higher: &mut Guards<'a>,
+    ) -> MutexGuard<'a, Shard> {
         let indices = checks.iter().map(|check| self.index_of(check.counter()));
         let mut index = indices.clone().min().unwrap_or_default();
-        let (lowest, mut higher) = (self.lock(index), Guards::new());
+        let lowest = self.lock(index);
         while let Some(next) = indices.clone().filter(|&next| next > index).min() {
             index = next;
             higher.push((index, self.lock(index)));
         }
-        Locked { shards: self, lowest, higher: Some(higher) }
+        lowest
     }
 
     #[inline]
@@ -90,20 +95,13 @@ impl Shards {
     }
 }
 
-impl Locked<'_> {
+impl HigherShards<'_> {
+    /// The check's shard, unless that is the lowest.
     #[inline]
-    pub(super) fn shard_of(&mut self, check: &Check<'_>) -> &mut Shard {
-        let Some(higher) = &mut self.higher else { return &mut self.lowest };
-        let wanted = self.shards.index_of(check.counter());
-        let found = higher.iter_mut().find(|(index, _)| *index == wanted);
-        found.map_or(&mut self.lowest, |(_, shard)| shard)
-    }
-
-    /// Counts this request in its lowest shard, and returns that count.
-    #[inline]
-    pub(super) fn count_request(&mut self) -> usize {
-        self.lowest.requests = self.lowest.requests.wrapping_add(1);
-        self.lowest.requests
+    pub(super) fn find(&mut self, shards: &Shards, check: &Check<'_>) -> Option<&mut Shard> {
+        let guards = self.0.as_mut()?;
+        let wanted = shards.index_of(check.counter());
+        guards.iter_mut().find(|(index, _)| *index == wanted).map(|(_, shard)| &mut **shard)
     }
 }
 

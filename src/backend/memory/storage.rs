@@ -160,7 +160,9 @@ impl Storage {
             // A new receipt needs a generation, and an old one must not match the lack of one.
             counter.generation = fastrand::u32(1..u32::MAX);
         }
-        let fits = if step.is_judged { status.fits } else { counter.fits(check, now) };
+        // Even if the check is judged already, since a charge can then reuse this arithmetic.
+        let fits = counter.fits(check, now);
+        let fits = if step.is_judged { status.fits } else { fits };
         let log_entries = counter.usage.before_change(step.budget);
         let effect = counter.apply(check, fits, step.others_fit, now);
         step.budget.log_resized(log_entries, counter.usage.log_entries());
