@@ -183,6 +183,12 @@ impl Status {
         !self.fits && self.origin == Origin::Uncounted
     }
 
+    /// Likewise for [`Verdict::Never`].
+    #[inline]
+    pub(crate) fn never_fits(&self) -> bool {
+        !self.fits && !self.is_unavailable() && !self.is_queued && self.need > self.quota.capacity
+    }
+
     /// Whether its numbers bind the client.
     #[inline]
     pub(crate) fn is_binding(&self) -> bool {
@@ -197,12 +203,16 @@ impl Status {
 
     #[inline]
     pub(crate) fn verdict(&self) -> Verdict {
-        match self.quota.capacity.checked_sub(self.need) {
-            _ if self.fits => Verdict::Fits,
-            _ if self.is_unavailable() => Verdict::Unavailable,
-            _ if self.is_queued => Verdict::Wait(self.wait_in_queue().clamp(1, LONGEST_WAIT)),
-            Some(room) => Verdict::Wait(self.wait_until(room).max(1)),
-            None => Verdict::Never,
+        if self.fits {
+            Verdict::Fits
+        } else if self.is_unavailable() {
+            Verdict::Unavailable
+        } else if self.never_fits() {
+            Verdict::Never
+        } else if self.is_queued {
+            Verdict::Wait(self.wait_in_queue().clamp(1, LONGEST_WAIT))
+        } else {
+            Verdict::Wait(self.wait_until(self.quota.capacity - self.need).max(1))
         }
     }
 

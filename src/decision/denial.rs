@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use super::{Decision, Outcome, Verdict};
+use super::{Decision, Outcome};
 
 /// A [`Decision`] that refused, as an error.
 ///
@@ -65,13 +65,16 @@ impl Denial {
 
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut separator = match self.0.verdict() {
-            Verdict::Unavailable => return f.write_str("the rate limiter is unavailable"),
-            Verdict::Never => "the request costs more than its quota ever allows: ",
-            _ => "quota exceeded: ",
+        if self.is_unavailable() {
+            return f.write_str("the rate limiter is unavailable");
+        }
+        let mut separator = match self.violations().any(|outcome| outcome.status.never_fits()) {
+            true => "the request costs more than its quota ever allows: ",
+            false => "quota exceeded: ",
         };
         for outcome in self.violations() {
-            write!(f, "{separator}{}", outcome.name())?;
+            f.write_str(separator)?;
+            f.write_str(outcome.name())?;
             separator = ", ";
         }
         Ok(())

@@ -37,13 +37,13 @@ impl Framed {
     /// Inlined, so that framing an address takes a few instructions and no call to copy memory.
     #[inline]
     pub(super) fn part(source: Source, bytes: &[u8]) -> Self {
-        if 2 + bytes.len() > INLINE_BYTES {
+        let mut framed = [0; INLINE_BYTES];
+        let Some(body) = framed.get_mut(2..2 + bytes.len()) else {
             return Self::long_part(source, bytes);
-        }
-        let mut framed = SmallVec::from_buf_and_len([0; INLINE_BYTES], 2 + bytes.len());
-        framed[..2].copy_from_slice(&[source as u8, bytes.len() as u8]);
-        framed[2..].copy_from_slice(bytes);
-        Self(framed)
+        };
+        body.copy_from_slice(bytes);
+        [framed[0], framed[1]] = [source as u8, bytes.len() as u8];
+        Self(SmallVec::from_buf_and_len(framed, 2 + bytes.len()))
     }
 
     fn long_part(source: Source, bytes: &[u8]) -> Self {

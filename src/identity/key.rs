@@ -113,8 +113,8 @@ impl Key {
 
     #[inline]
     pub(crate) fn part(source: Source, bytes: &[u8]) -> Self {
-        let framed = Framed::part(source, bytes);
-        Self { framed, fingerprint: Fingerprint::of_bytes(source as u8, bytes) }
+        let fingerprint = Fingerprint::of_bytes(source as u8, bytes);
+        Self { framed: Framed::part(source, bytes), fingerprint }
     }
 
     /// Stands for all the requests that have no key.

@@ -107,10 +107,10 @@ impl Limiter {
     /// # }
     /// ```
     pub async fn check(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
-        let key = key.into();
         if self.is_in_memory() {
-            return self.check_in_memory(limit, key);
+            return self.check_in_memory(limit, key.into());
         }
+        let key = key.into();
         let mut checks = [Check::one_unit(limit, &key)];
         self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;

@@ -103,9 +103,8 @@ impl QuotaHeaders {
     fn merge_into(&self, headers: &mut HeaderMap, is_refusal: bool) {
         if let Some(names) = self.names() {
             let [_, remaining, reset] = &names;
-            // A response has few headers, and looking at each is quicker than hashing a name.
-            let is_there = headers.keys().any(|name| name == remaining);
-            let theirs = is_there.then(|| read_number(&headers[remaining])).flatten();
+            let theirs =
+                has(headers, remaining).then(|| read_number(&headers[remaining])).flatten();
             if theirs.is_none_or(|theirs| theirs > self.nearest.remaining && !is_refusal) {
                 if !self.has_reset {
                     headers.remove(reset);
@@ -122,8 +121,8 @@ impl QuotaHeaders {
     pub(super) fn add_missing_to(&self, headers: &mut HeaderMap) {
         if let Some(names) = self.names().filter(|_| self.has_rules) {
             self.for_each_value(names, |name, value| {
-                if let Ok(entry) = headers.try_entry(name) {
-                    let _dropped_if_the_map_is_full = entry.or_try_insert(value);
+                if !has(headers, &name) {
+                    let _dropped_if_the_map_is_full = headers.try_insert(name, value);
                 }
             });
         }
@@ -173,6 +172,11 @@ fn nearness(status: &Status) -> impl Ord + use<> {
 /// On a denial every rule gives the wait, since `Retry-After` must not come before a reset.
 fn reset_seconds(status: &Status, wait: Option<Micros>) -> u64 {
     wait.map_or_else(|| status.reset_after().div_ceil(SECOND), retry_seconds)
+}
+
+/// A response has few headers, and looking at each is quicker than hashing a name.
+fn has(headers: &HeaderMap, wanted: &HeaderName) -> bool {
+    headers.keys().any(|name| name == wanted)
 }
 
 fn read_number(value: &HeaderValue) -> Option<u64> {

@@ -36,10 +36,11 @@ fn text(value: &str) -> HeaderValue {
     HeaderValue::from_str(value).unwrap_or(const { HeaderValue::from_static("") })
 }
 
-/// Room for the headers that a refusal gets, so that the map is allocated once.
+/// It has room for the five headers that a refusal gets and for a `Content-Length`, so that the map is
+/// allocated once.
 fn with_content_type(body: Bytes, content_type: HeaderValue) -> Response<Bytes> {
     let mut response = Response::new(body);
-    *response.headers_mut() = HeaderMap::with_capacity(8);
+    *response.headers_mut() = HeaderMap::with_capacity(6);
     response.headers_mut().insert(CONTENT_TYPE, content_type);
     response
 }
