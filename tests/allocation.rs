@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::future::ready;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use http::{Request, Response};
@@ -37,14 +38,9 @@ fn a_check_on_an_existing_key_allocates_nothing() {
     }
 }
 
-#[test]
-fn a_request_under_four_rules_allocates_nothing() {
-    let rule = |it: Algorithm| {
-        Rule::new(it.to_string(), Quota::per_day(1_000).with_algorithm(it), key::peer_ip())
-    };
-    let layer = RateLimitLayer::builder(limiter())
-        .rules(CONSTANT_STATE.map(rule))
-        .headers(HeaderStyle::None);
+/// Those of many admitted requests, after the first.
+fn allocations_of_requests(rules: impl IntoIterator<Item = Rule>) -> u64 {
+    let layer = RateLimitLayer::builder(limiter()).rules(rules).headers(HeaderStyle::None);
     let mut service =
         layer.build().unwrap().layer(service_fn(|_| ready(Ok::<_, Infallible>(Response::new(())))));
     let mut send =
@@ -52,7 +48,26 @@ fn a_request_under_four_rules_allocates_nothing() {
 
     let mut requests = vec![Request::new(()).with_peer([203, 0, 113, 7]); 300];
     send(requests.pop().unwrap());
-    assert_eq!(allocation_counter::measure(|| requests.into_iter().for_each(send)).count_total, 0);
+    allocation_counter::measure(|| requests.into_iter().for_each(send)).count_total
+}
+
+#[test]
+fn a_request_under_four_rules_allocates_nothing() {
+    let rule = |it: Algorithm| {
+        Rule::new(it.to_string(), Quota::per_day(1_000).with_algorithm(it), key::peer_ip())
+    };
+    assert_eq!(allocations_of_requests(CONSTANT_STATE.map(rule)), 0);
+}
+
+#[test]
+fn a_route_a_plan_and_a_rule_that_may_wait_but_has_room_allocate_nothing() {
+    let rule = |name, key| Rule::new(name, Quota::per_day(1_000), key);
+    let rules = [
+        rule("route", key::path()).route("/"),
+        rule("plan", key::peer_ip()).quota_from(|_, _| Quota::per_day(2_000)),
+        rule("waits", key::method()).max_wait(Duration::from_secs(1)),
+    ];
+    assert_eq!(allocations_of_requests(rules), 0);
 }
 
 #[test]

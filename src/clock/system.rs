@@ -1,7 +1,6 @@
 //! This machine's clock, read cheaply, and in a form that never steps back.
 
 use std::cell::Cell;
-use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
@@ -17,6 +16,7 @@ const TICKS_PER_RATE: u64 = 1 << 32;
 
 static TICKER: LazyLock<Ticker> = LazyLock::new(Ticker::new);
 static FLOOR: Floor = Floor(AtomicU64::new(0));
+/// See [`steady_lead`].
 static LEAD: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
@@ -27,7 +27,9 @@ thread_local! {
 struct Ticker {
     counter: quanta::Clock,
     rate: u64,
+    /// [`BRIDGED_NANOS`] in ticks.
     bridged_ticks: u64,
+    /// The zero of the monotonic clock.
     started: Instant,
 }
 
@@ -47,6 +49,7 @@ struct Anchor {
     ticks: u64,
     wall_nanos: u64,
     steady_nanos: u64,
+    /// The ticker's rate, slowed if the steady clock is ahead.
     steady_rate: u64,
 }
 
@@ -83,9 +86,8 @@ fn read(nanos: impl Fn(Anchor, u64) -> u64) -> Micros {
 #[cold]
 fn new_anchor() -> Anchor {
     let ticker = &*TICKER;
-    let before = ticker.started.elapsed();
-    let wall_nanos = since_epoch(SystemTime::now()) * 1_000;
-    let steady_nanos = FLOOR.follow(wall_nanos, before..ticker.started.elapsed());
+    let (wall_nanos, steady_nanos) =
+        FLOOR.follow(|| since_epoch(SystemTime::now()) * 1_000, || ticker.started.elapsed());
     LEAD.store((steady_nanos - wall_nanos) / 1_000, Relaxed);
     let lost = if steady_nanos > wall_nanos { ticker.rate / SLOWING } else { 0 };
     let (ticks, steady_rate) = (ticker.counter.raw(), ticker.rate - lost);
@@ -99,13 +101,14 @@ fn new_anchor() -> Anchor {
 struct Floor(AtomicU64);
 
 impl Floor {
-    /// The steady time: the wall clock's, unless that has fallen behind. The wall clock was read
-    /// `between` two readings of the monotonic one.
-    fn follow(&self, wall_nanos: u64, between: Range<Duration>) -> u64 {
+    /// Reads the wall clock, and returns that time and the steady one. They are the same unless the
+    /// wall clock has fallen behind.
+    fn follow(&self, wall: impl FnOnce() -> u64, monotonic: impl Fn() -> Duration) -> (u64, u64) {
         let slowed = |time: Duration| time.as_nanos() as u64 - time.as_nanos() as u64 / SLOWING;
+        let (before, wall, after) = (slowed(monotonic()), wall(), slowed(monotonic()));
         // The wall clock is read in whole microseconds, which must not pass for a step back.
-        let offset = wall_nanos.saturating_sub(slowed(between.end) + 1_000);
-        wall_nanos.max(slowed(between.start) + self.0.fetch_max(offset, Relaxed))
+        let offset = self.0.fetch_max(wall.saturating_sub(after + 1_000), Relaxed);
+        (wall, wall.max(before + offset))
     }
 }
 
@@ -120,10 +123,10 @@ mod tests {
         let start = 1_900_000_000 * SECOND;
         let stepped = start.saturating_add_signed(step * SECOND as i64);
         let floor = Floor(AtomicU64::new(0));
-        floor.follow(start, Duration::ZERO..Duration::ZERO);
+        floor.follow(|| start, || Duration::ZERO);
         (1..).map(move |second| {
             let (wall, elapsed) = (stepped + second * SECOND, Duration::from_secs(second));
-            (floor.follow(wall, elapsed..elapsed), wall)
+            (floor.follow(|| wall, || elapsed).1, wall)
         })
     }
 
@@ -132,6 +135,26 @@ mod tests {
         let seconds_apart = |step| readings(step).position(|(steady, wall)| steady == wall);
         assert_eq!([0, 3_600].map(seconds_apart), [Some(0); 2]);
         assert!((63 * 3_600..64 * 3_600).contains(&seconds_apart(-3_600).unwrap()));
+    }
+
+    #[test]
+    fn a_thread_that_is_paused_while_it_reads_holds_up_no_other_and_moves_no_time() {
+        static FLOOR: Floor = Floor(AtomicU64::new(0));
+        static SECONDS: AtomicU64 = AtomicU64::new(0);
+        let wall = || (1_900_000_000 + SECONDS.load(Relaxed)) * SECOND;
+        let monotonic = || Duration::from_secs(SECONDS.load(Relaxed));
+        let another_thread_reads_the_right_time = || {
+            let (send, read) = std::sync::mpsc::channel();
+            std::thread::spawn(move || send.send(FLOOR.follow(wall, monotonic)));
+            assert_eq!(read.recv_timeout(Duration::from_secs(60)), Ok((wall(), wall())));
+        };
+        let pause = || {
+            SECONDS.fetch_add(100, Relaxed);
+            another_thread_reads_the_right_time();
+        };
+        let (read, steady) = FLOOR.follow(|| (pause(), wall(), pause()).1, monotonic);
+        assert_eq!(steady, read);
+        another_thread_reads_the_right_time();
     }
 
     /// Quotas refill by the time that passes, so this is all that a client can notice.

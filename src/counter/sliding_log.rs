@@ -79,10 +79,10 @@ impl Usage for SlidingLog {
 
 impl Chargeable for SlidingLog {
     fn take(&mut self, units: u64, _generation: &mut u32, context: Context<'_>) {
-        let places = if self.may_not_grow { self.entries.len() as u64 } else { u64::MAX };
+        let most = if self.may_not_grow { self.entries.len() as u64 } else { u64::MAX };
         self.drop_expired(context.quota.period, context.at);
         let units = units.min(MAX_USED - self.units_from(0));
-        let is_full = self.entries.len() as u64 >= places.min(context.quota.limit);
+        let is_full = self.entries.len() as u64 >= most.min(context.quota.limit);
         match self.entries.back_mut() {
             _ if units == 0 => {}
             // Moving the newest entry up to now can only delay an admission.

@@ -12,8 +12,8 @@ pub(crate) struct Name(SmolStr);
 
 impl Name {
     pub(crate) fn new(name: &str) -> Result<Self, Error> {
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(is_plain) {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(is_allowed) {
             return Ok(Self(name.into()));
         }
         Err(Error::invalid(format!(

@@ -56,7 +56,7 @@ pub fn client_network(proxies: Proxies, ipv6_prefix: u8) -> Extractor {
     let extractor = if proxies.trusts_any() {
         Extractor::new(move |request| Ok(proxies.client(request)?.map(|it| key_of(it.address))))
     } else {
-        Extractor::in_place(move |request, key| {
+        Extractor::filling(move |request, key| {
             // Apart, so that an IPv4 key is built where it belongs, and not copied there.
             match proxies.peer_as_client(request)? {
                 IpAddr::V4(address) => drop(key.set(address.into())),

@@ -29,13 +29,13 @@ impl Extractor {
     pub(super) fn new(
         extract: impl Fn(&Parts) -> Result<Option<Key>, NoPeer> + Send + Sync + 'static,
     ) -> Self {
-        Self::in_place(move |request, key| {
+        Self::filling(move |request, key| {
             extract(request)?.into_iter().for_each(|found| drop(key.set(found)));
             Ok(())
         })
     }
 
-    pub(super) fn in_place(
+    pub(super) fn filling(
         extract: impl Fn(&Parts, &OnceCell<Key>) -> Result<(), NoPeer> + Send + Sync + 'static,
     ) -> Self {
         Self {

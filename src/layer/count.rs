@@ -79,7 +79,7 @@ impl Count {
     }
 
     #[inline]
-    pub(super) fn needs_status(&self) -> bool {
+    pub(super) fn needs_response(&self) -> bool {
         self.only.is_some() || self.afterwards
     }
 

@@ -146,8 +146,8 @@ impl Answered<'_> {
         if rules.clone().any(|rule| rule.options.has_receipt) {
             request.extensions.insert(admission.clone());
         }
-        let by_status = rules.enumerate().filter(|(_, rule)| rule.options.count.needs_status());
-        let counted: Vec<_> = by_status.map(|(index, rule)| Counted::new(index, rule)).collect();
+        let by_response = rules.enumerate().filter(|(_, rule)| rule.options.count.needs_response());
+        let counted: Vec<_> = by_response.map(|(index, rule)| Counted::new(index, rule)).collect();
         (!counted.is_empty()).then(|| Box::new(Counting::new(admission, counted)))
     }
 }

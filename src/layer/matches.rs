@@ -92,7 +92,7 @@ impl<'a> Matches<'a> {
         let op = Op::admit(cost, afterwards).estimated(options.is_metered);
         // A denial that may be waited out is no denial yet, and starts no lockout.
         let op = op.locking(options.max_wait == 0 || limit.shadow);
-        let wants_receipt = options.has_receipt || options.count.needs_status();
+        let wants_receipt = options.has_receipt || options.count.needs_response();
         self.checks.push(Check { wants_receipt, ..Check::new(limit, key, cost, op) });
         self.rules.0 |= 1 << rule.position;
         self.may_wait |= options.max_wait > 0;

@@ -116,6 +116,10 @@ impl Limiter {
     pub async fn hold(&self, limit: &Limit, key: impl Into<Key>) -> Result<Hold, Denial> {
         let key = key.into();
         let checks = [Check::one_unit(limit, &key)];
-        Ok(self.conclude(&checks, &self.ask(&checks).await, 0)?.unwrap_or(Hold(None)))
+        let status = match self.is_in_memory() {
+            true => self.0.memory.run_one(&checks[0]),
+            false => Box::pin(self.ask(&checks)).await[0],
+        };
+        Ok(self.conclude(&checks, &[status], 0)?.unwrap_or(Hold(None)))
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct Calendar {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Anchor {
     /// A 1st of January for months, and a Monday for days.
-    Usual,
+    Default,
     /// A date and a time on the zone's clocks.
     Local,
     Instant,
@@ -36,7 +36,7 @@ pub(super) enum Anchor {
 }
 
 impl Calendar {
-    pub(super) const USUAL: Self = Self { seconds: 0, zone: Zone::UTC, anchor: Anchor::Usual };
+    pub(super) const DEFAULT: Self = Self { seconds: 0, zone: Zone::UTC, anchor: Anchor::Default };
 
     pub(super) fn timestamp(self) -> Timestamp {
         Timestamp::from_second(self.seconds.into()).expect("2106 is within jiff's range")
@@ -98,8 +98,8 @@ impl<'a> Boundaries<'a> {
         let Calendar { zone, anchor, .. } = quota.calendar;
         let first = quota.calendar.timestamp();
         let local = match anchor {
-            Anchor::Usual if quota.period.is_multiple_of(MONTH) => civil::date(1970, 1, 1).into(),
-            Anchor::Usual => civil::date(1970, 1, 5).into(),
+            Anchor::Default if quota.period.is_multiple_of(MONTH) => civil::date(1970, 1, 1).into(),
+            Anchor::Default => civil::date(1970, 1, 5).into(),
             Anchor::Local => Zone::UTC.local_time(first),
             Anchor::Instant | Anchor::End => zone.local_time(first),
         };

@@ -24,10 +24,10 @@ pub(super) fn write(quota: &Quota, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     }
     let Calendar { zone, anchor, .. } = calendar;
     match (anchor, Zone::UTC.local_time(calendar.timestamp())) {
-        (Anchor::Usual, _) if zone == Zone::UTC && period.is_multiple_of(DAY) => {
+        (Anchor::Default, _) if zone == Zone::UTC && period.is_multiple_of(DAY) => {
             f.write_str(" calendar")?;
         }
-        (Anchor::Usual, _) => {}
+        (Anchor::Default, _) => {}
         (Anchor::Local, local) if local.time() == Time::MIN => write!(f, " from {}", local.date())?,
         (Anchor::Local, local) => write!(f, " from {local}")?,
         (Anchor::Instant, _) => write!(f, " from {}", calendar.timestamp())?,

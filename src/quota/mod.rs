@@ -57,7 +57,7 @@ pub struct Quota {
     /// For a calendar, the mean length of a window.
     pub(crate) period: Micros,
     pub(crate) algorithm: Algorithm,
-    /// The usual one under any other algorithm.
+    /// The default one under any other algorithm.
     calendar: Calendar,
 }
 
@@ -151,7 +151,7 @@ impl Quota {
             capacity: limit,
             period,
             algorithm: Algorithm::TokenBucket,
-            calendar: Calendar::USUAL,
+            calendar: Calendar::DEFAULT,
         }
     }
 
@@ -208,7 +208,7 @@ impl Quota {
     pub const fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
         self.algorithm = algorithm;
         if !self.is_calendar() {
-            self.calendar = Calendar::USUAL;
+            self.calendar = Calendar::DEFAULT;
         } else if !self.has_calendar_period() {
             self.algorithm = Algorithm::AlignedWindow;
         }
@@ -262,7 +262,7 @@ impl Quota {
 
     /// This without its zone and anchor, which matter only as a window opens.
     pub(crate) fn unanchored(&self) -> Self {
-        Self { calendar: Calendar::USUAL, ..*self }
+        Self { calendar: Calendar::DEFAULT, ..*self }
     }
 
     /// Whether the two are equal once [unanchored](Self::unanchored).

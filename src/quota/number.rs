@@ -22,9 +22,9 @@ impl Number {
         let groups: Vec<_> =
             digits.split(|c: char| c.is_whitespace() || ".,'".contains(c)).collect();
         if looks_like_thousands(&groups) {
-            let plain = respell(groups.concat());
+            let respelled = respell(groups.concat());
             return Err(format!(
-                "a separator in a number is ambiguous; write digits only: {plain}"
+                "a separator in a number is ambiguous; write digits only: {respelled}"
             ));
         }
         let (whole, decimals) = digits.split_once(['.', ',']).unwrap_or((&digits, ""));

@@ -81,7 +81,7 @@ fn parse(text: &str) -> Result<Quota, String> {
     }
     let limit = without_noun(limit);
     let Number { numerator: limit, denominator: periods } =
-        Number::parse(limit, |plain| format!("{plain}/{}", rest.trim()))?;
+        Number::parse(limit, |digits| format!("{digits}/{}", rest.trim()))?;
 
     let options_start = OPTION_WORDS.iter().filter_map(|word| rest.find(word)).min();
     let (period_text, options) = rest.split_at(options_start.unwrap_or(rest.len()));
@@ -122,7 +122,7 @@ fn in_flight(text: &str) -> Option<Result<Quota, String>> {
                 .into(),
         ));
     }
-    Some(Number::parse(limit, |plain| format!("{plain} in flight")).and_then(
+    Some(Number::parse(limit, |digits| format!("{digits} in flight")).and_then(
         |number| match number {
             Number { numerator, denominator: 1 } => Ok(Quota::in_flight(numerator)),
             _ => Err(format!("{} is not a whole number of requests", quoted(limit))),
@@ -184,7 +184,7 @@ fn parse_burst(text: &str, quota: Quota) -> Result<u64, String> {
     if text == REFUSES_ALL {
         return Ok(0);
     }
-    match Number::parse(text, |plain| format!("burst {plain}"))? {
+    match Number::parse(text, |digits| format!("burst {digits}"))? {
         Number { numerator: 0, .. } if quota.limit > 0 => Err(format!(
             "a burst is all that can be used at once, so 0 would refuse every request; write \
              \"{quota} burst 1\" for an even pace, or 0/s to refuse all"

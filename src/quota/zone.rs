@@ -10,7 +10,7 @@ use crate::error::quoted;
 
 const MINUTES_IN_A_DAY: i16 = 24 * 60;
 
-/// Below a day's minutes, a fixed offset east of UTC. From there up, a place among the named zones.
+/// Below a day's minutes, a fixed offset east of UTC. From there up, an index among the named zones.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Zone(i16);
 
@@ -31,7 +31,7 @@ impl Zone {
             _ => {
                 let words = |part: &str| part.split_whitespace().collect::<Vec<_>>().join("_");
                 let name = text.split('/').map(words).collect::<Vec<_>>().join("/");
-                named::place_of(&name).map(|place| Self(MINUTES_IN_A_DAY + place))
+                named::index_of(&name).map(|index| Self(MINUTES_IN_A_DAY + index))
             }
         }
     }
@@ -101,17 +101,17 @@ mod named {
 
     static ZONES: [OnceLock<TimeZone>; MAX_ZONES] = [const { OnceLock::new() }; MAX_ZONES];
     /// By each zone's name in lower case.
-    static PLACES: Mutex<BTreeMap<String, i16>> = Mutex::new(BTreeMap::new());
+    static INDICES: Mutex<BTreeMap<String, i16>> = Mutex::new(BTreeMap::new());
 
-    pub(super) fn at(place: usize) -> Option<&'static TimeZone> {
-        ZONES.get(place)?.get()
+    pub(super) fn at(index: usize) -> Option<&'static TimeZone> {
+        ZONES.get(index)?.get()
     }
 
-    pub(super) fn place_of(name: &str) -> Result<i16, String> {
-        let places = || PLACES.lock().unwrap_or_else(PoisonError::into_inner);
+    pub(super) fn index_of(name: &str) -> Result<i16, String> {
+        let indices = || INDICES.lock().unwrap_or_else(PoisonError::into_inner);
         let lower_case = name.to_ascii_lowercase();
-        if let Some(&place) = places().get(&lower_case) {
-            return Ok(place);
+        if let Some(&index) = indices().get(&lower_case) {
+            return Ok(index);
         }
         // Some systems leave out old names, such as the Asia/Calcutta that browsers still report.
         let zone = tz::db().get(name).or_else(|_| TimeZoneDatabase::bundled().get(name));
@@ -122,12 +122,12 @@ mod named {
                 quoted(name)
             ));
         };
-        let mut places = places();
-        let next = places.len();
+        let mut indices = indices();
+        let next = indices.len();
         let Some(free) = ZONES.get(next) else {
             return Err(format!("a process can use at most {MAX_ZONES} named time zones"));
         };
-        Ok(*places.entry(lower_case).or_insert_with(|| {
+        Ok(*indices.entry(lower_case).or_insert_with(|| {
             free.get_or_init(|| zone);
             next as i16
         }))
@@ -138,11 +138,11 @@ mod named {
 mod named {
     use crate::error::quoted;
 
-    pub(super) fn at(_place: usize) -> Option<&'static jiff::tz::TimeZone> {
+    pub(super) fn at(_index: usize) -> Option<&'static jiff::tz::TimeZone> {
         None
     }
 
-    pub(super) fn place_of(name: &str) -> Result<i16, String> {
+    pub(super) fn index_of(name: &str) -> Result<i16, String> {
         Err(format!(
             "a named time zone such as {} needs tower-quota's `time-zones` feature; without it, \
              use UTC or an offset such as +09:00",

@@ -1,4 +1,4 @@
-//! Numbers as header values. Allocating one costs as much as a check, so the usual ones are kept.
+//! Numbers as header values. Allocating one costs as much as a check, so the common ones are kept.
 
 use std::sync::OnceLock;
 
@@ -12,8 +12,8 @@ pub(super) fn number(value: u64) -> HeaderValue {
     static BYTES: [u8; TABLED * DIGITS] = {
         let (mut bytes, mut at) = ([0; TABLED * DIGITS], 0);
         while at < TABLED * DIGITS {
-            let place = 10_usize.pow((DIGITS - 1 - at % DIGITS) as u32);
-            bytes[at] = b'0' + (at / DIGITS / place % 10) as u8;
+            let power = 10_usize.pow((DIGITS - 1 - at % DIGITS) as u32);
+            bytes[at] = b'0' + (at / DIGITS / power % 10) as u8;
             at += 1;
         }
         bytes
@@ -29,14 +29,14 @@ pub(super) fn number(value: u64) -> HeaderValue {
     HeaderValue::from_static(&PADDED[end - length..end])
 }
 
-/// A service has few distinct limits, so the first to land in each of a few places is kept there.
+/// A service has few distinct limits, so the first to land in each of a few cells is kept there.
 pub(super) fn limit(value: u64) -> HeaderValue {
     /// A prime, so that round numbers spread out.
-    const PLACES: usize = 61;
-    static KEPT: [OnceLock<(u64, HeaderValue)>; PLACES] = [const { OnceLock::new() }; PLACES];
+    const CELLS: usize = 61;
+    static KEPT: [OnceLock<(u64, HeaderValue)>; CELLS] = [const { OnceLock::new() }; CELLS];
     // Cloning a static value counts no references.
     let keep = || (value, HeaderValue::from_static(value.to_string().leak()));
-    match KEPT[(value % PLACES as u64) as usize].get_or_init(keep) {
+    match KEPT[(value % CELLS as u64) as usize].get_or_init(keep) {
         (kept, digits) if *kept == value => digits.clone(),
         _ => number(value),
     }

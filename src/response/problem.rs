@@ -1,6 +1,6 @@
 //! A refusal as an RFC 9457 problem.
 //!
-//! Nothing here needs escaping: the text is the crate's own, and names hold only plain characters.
+//! Nothing here needs escaping: the text is the crate's own, and names hold only letters, digits, `-`, `_` and `.`.
 
 use std::fmt::Write;
 

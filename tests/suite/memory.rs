@@ -45,6 +45,52 @@ fn a_flood_of_one_off_keys_frees_no_spent_key() {
 }
 
 #[test]
+fn a_flood_of_hourly_keys_costs_no_customer_its_month() {
+    for month in ["1000/month", "1000/30d", "1000/30d sliding-window"] {
+        // The flood's keys are barely used, or spent.
+        for requests_each in [1, 5] {
+            let (limiter, _) = start(MemoryBackend::new().max_keys(1_000));
+            let (month, hourly) = (limit(month), limit("5/hour"));
+            // Some customers come before the table is full, and some after.
+            for customer in 0..50 {
+                let charge = Charge::new(&month, customer).cost(150);
+                assert!(limiter.check_all_sync([charge]).unwrap().is_admitted());
+                for key in 200 * customer..200 * (customer + 1) {
+                    assert!((0..requests_each).all(|_| admits(&limiter, &hourly, key)));
+                }
+            }
+            assert_eq!(limiter.health().evictions(), 9_050);
+            let remaining = |customer| limiter.check_sync(&month, customer).unwrap().remaining();
+            assert!((0..50).all(|it| remaining(it) == Some(849)), "{}", month.quota());
+        }
+    }
+}
+
+#[test]
+fn a_flood_of_one_off_monthly_keys_frees_no_spent_key() {
+    let (limiter, _) = start(MemoryBackend::new().max_keys(1_000));
+    let (logins, month) = (limit("1/minute"), limit("5/month"));
+    // Some are spent before the table is full, and some after.
+    for key in 0..50 {
+        assert!(admits(&limiter, &logins, key));
+        assert!((200 * key..200 * (key + 1)).all(|key| admits(&limiter, &month, key)));
+    }
+    assert!((0..50).all(|key| !admits(&limiter, &logins, key)));
+}
+
+#[test]
+fn one_key_can_have_all_of_the_cap() {
+    let (limiter, _) = start(MemoryBackend::new().max_keys(20_000));
+    let named = |number| Limit::new(format!("limit-{number}"), Quota::per_day(1)).unwrap();
+    let limits: Vec<_> = (0..20_000).map(named).collect();
+    assert!(limits.iter().all(|limit| admits(&limiter, limit, 7)));
+    assert!(limits.iter().all(|limit| !admits(&limiter, limit, 7)));
+    // Another key's counter takes the place of one of them, whichever shard it is in.
+    assert!(admits(&limiter, &limits[0], 8) && !admits(&limiter, &limits[0], 8));
+    assert_eq!((limiter.health().keys_in_memory(), limiter.health().evictions()), (20_000, 1));
+}
+
+#[test]
 fn expired_keys_leave_as_any_traffic_passes() {
     for algorithm in ALGORITHMS {
         let (limiter, clock) = start(MemoryBackend::new().max_keys(2_000));

@@ -7,6 +7,7 @@ mod rendering;
 mod responses;
 mod routes;
 mod rules;
+mod several_rules;
 
 use std::convert::Infallible;
 
