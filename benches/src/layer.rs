@@ -42,7 +42,7 @@ pub fn run() {
         let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).headers(style);
         layer.rule(Rule::new("api", quota, key::peer_ip())).build().unwrap().layer(bare)
     };
-    let mut our_plain = ours(memory::quota(), HeaderStyle::None);
+    let mut our_one = ours(memory::quota(), HeaderStyle::None);
     let mut our_headers = ours(memory::quota(), HeaderStyle::default());
     let mut our_denying = ours(Quota::per_hour(1), HeaderStyle::default());
 
@@ -66,7 +66,7 @@ pub fn run() {
         GovernorConfigBuilder::default().const_per_second(seconds).const_burst_size(burst)
     };
     let theirs = || GovernorLayer::new(config(60, BURST / 10).finish().unwrap());
-    let mut their_plain = theirs().layer(bare);
+    let mut their_one = theirs().layer(bare);
     let mut their_three = theirs().layer(theirs().layer(theirs().layer(bare)));
     let mut their_headers =
         GovernorLayer::new(config(60, BURST / 10).use_headers().finish().unwrap()).layer(bare);
@@ -83,8 +83,8 @@ pub fn run() {
             &mut || time(&mut bare, 200),
             &mut || time(&mut our_options, 200),
             &mut || time(&mut our_waiting, 200),
-            &mut || time(&mut our_plain, 200),
-            &mut || time(&mut their_plain, 200),
+            &mut || time(&mut our_one, 200),
+            &mut || time(&mut their_one, 200),
             &mut || time(&mut our_headers, 200),
             &mut || time(&mut their_headers, 200),
             &mut || time(&mut our_three, 200),
@@ -93,11 +93,11 @@ pub fn run() {
             &mut || time(&mut their_denying, 429),
         ],
     );
-    let [plain, their_plain, headers, their_headers, three, their_three, denied, their_denied] =
+    let [one, their_one, headers, their_headers, three, their_three, denied, their_denied] =
         times.map(|time| time - baseline);
     let peer = "tower_governor";
     table::comparison();
-    table::row("Layer, admitted, no headers", Unit::Nanos, plain, (peer, their_plain), 0.85);
+    table::row("Layer, admitted, no headers", Unit::Nanos, one, (peer, their_one), 0.85);
     table::row("Layer, admitted, with headers", Unit::Nanos, headers, (peer, their_headers), 1.2);
     let stack = ("three tower_governors", their_three);
     table::row("Layer, three rules, no headers", Unit::Nanos, three, stack, 1.0);
@@ -105,7 +105,7 @@ pub fn run() {
         ("Layer, a route, a plan hook and refusal_response", options, 0.8),
         ("Layer, a rule that may wait and has room", waiting, 1.0 / 1.2),
     ] {
-        table::row(work, Unit::Nanos, time - baseline, ("our rule with no options", plain), target);
+        table::row(work, Unit::Nanos, time - baseline, ("our rule with no options", one), target);
     }
     table::row("Layer, denied", Unit::Nanos, denied, (peer, their_denied), 1.0);
     let admitted = ("our admitted path with headers", headers);

@@ -79,7 +79,7 @@ fn buckets(addresses: &[IpAddr]) {
         (1, 1_000_000, "1,000,000", [1.0, 1.3]),
         (2, 10_000, "10,000", [1.0, 1.0]),
         (2, 1_000_000, "1,000,000", [1.0, 1.0]),
-        (2, 1, "one of the", [0.7, 0.7]),
+        (2, 1, "one", [0.7, 0.7]),
     ] {
         // Counts show neither misses of the cache nor contention.
         if instructions::are_counted() && (threads, keys) != (1, 10_000) {
@@ -87,9 +87,10 @@ fn buckets(addresses: &[IpAddr]) {
         }
         let who = if threads == 1 { "Check" } else { "Two threads" };
         let times = race(&addresses[..keys], threads, ours::<IpAddr>(quota()), governor());
-        report(&format!("{who}, {count} addresses"), "governor", times, address_target);
+        let (es, s) = if keys == 1 { ("", "") } else { ("es", "s") };
+        report(&format!("{who}, {count} address{es}"), "governor", times, address_target);
         let times = race(&texts[..keys], threads, ours::<String>(quota()), governor());
-        report(&format!("{who}, {count} keys of 40 bytes"), "governor", times, text_target);
+        report(&format!("{who}, {count} key{s} of 40 bytes"), "governor", times, text_target);
     }
 }
 

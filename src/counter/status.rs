@@ -107,8 +107,10 @@ impl Status {
     /// Records the verdict, and the counter as it now stands.
     #[inline]
     pub(crate) fn answer(&mut self, fits: bool, counter: &Counter<impl Chargeable>, now: Micros) {
+        // A copy of the quota, since lending a part of the status would keep all of it out of registers.
+        let quota = self.quota;
         let unmet_need = if fits { 0 } else { self.need };
-        let summary = counter.usage.summary(unmet_need, counter.context(&{ self.quota }, now));
+        let summary = counter.usage.summary(unmet_need, counter.context(&quota, now));
         (self.fits, self.counter, self.now) = (fits, counter.with_usage(summary), now);
     }
 

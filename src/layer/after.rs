@@ -62,7 +62,8 @@ impl AfterResponse {
         self.headers.add_to(response.headers_mut(), is_refusal);
     }
 
-    /// Renders what the handler reports, and adds the headers. Also returns the rules that count by status.
+    /// Renders what the handler reports, and adds the headers. Also returns the rules that count by the
+    /// response.
     #[inline(never)]
     pub(super) fn finish<B>(
         &mut self,

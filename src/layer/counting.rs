@@ -1,4 +1,4 @@
-//! Settles the rules that count by status.
+//! Settles the rules that count by the response.
 
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};

@@ -53,6 +53,8 @@ pub(super) fn at_once(
         return Ok(());
     }
 
+    // A request that may wait asks like any other in memory, unless it could pass a waiter. A denial
+    // takes nothing, so it can then queue and ask again.
     let mut needs_backend = None;
     if !may_wait || (limiter.is_in_memory() && !limiter.has_waiters_ahead()) {
         let mut statuses = Statuses::new();
@@ -136,7 +138,7 @@ impl Answered<'_> {
         Ok(())
     }
 
-    /// Hands the receipts to the handler, and to the rules that count by status.
+    /// Hands the receipts to the handler, and to the rules that count by the response.
     #[inline(never)]
     fn issue_receipts(self, config: &Config, request: &mut Parts) -> Option<Box<Counting>> {
         let outer = request.extensions.get::<Admission>().cloned();

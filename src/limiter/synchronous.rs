@@ -36,8 +36,10 @@ impl Limiter {
         }
     }
 
+    /// One unit of one limit. Its lists are arrays, and its key moves into the decision.
     pub(super) fn check_in_memory(&self, limit: &Limit, key: Key) -> Decision {
         if limit.quota.is_in_flight() {
+            // A check cannot hold units, and this denies it and logs why.
             return self.check_all_at_once(&[Charge::new(limit, key)]);
         }
         let checks = [Check::one_unit(limit, &key)];
@@ -66,6 +68,7 @@ impl Limiter {
         Ok(self.check_all_at_once(&collected))
     }
 
+    /// For a backend that answers at once.
     fn check_all_at_once(&self, charges: &[Charge]) -> Decision {
         self.0.mistakes.warn_if_never_charged(charges);
         let mut checks = Check::of_charges(charges);

@@ -265,7 +265,8 @@ impl Quota {
         Self { calendar: Calendar::DEFAULT, ..*self }
     }
 
-    /// Whether the two are equal once [unanchored](Self::unanchored).
+    /// Whether the two allow the same amounts. Two quotas of one counter differ in nothing else but
+    /// their calendars.
     #[inline]
     pub(crate) fn has_amounts_of(&self, other: &Self) -> bool {
         self.limit == other.limit && self.capacity == other.capacity

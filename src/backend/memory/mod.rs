@@ -58,9 +58,11 @@ impl MemoryBackend {
 
     /// A hard cap on the number of counters: 1,000,000 by default, and from 1 to 2^29.
     ///
-    /// At the cap, a new counter evicts the least used of a sample. So a flood of one-off keys does
-    /// not free a spent one, though a table full of spent keys must. A new counter is safe until a
-    /// twentieth of the cap have come after it, so a full table still limits newcomers.
+    /// At the cap, a new counter evicts whichever of a sample matters least, by how much of its quota
+    /// is used and how long that would last. So a flood of hourly keys does not cost a customer's
+    /// month. Nor do keys that have used one unit free a spent one, though a table full of spent keys
+    /// must. A new counter is safe until a twentieth of the cap have come after it, so a full table
+    /// still limits newcomers.
     ///
     /// Units [in flight](crate::Quota::in_flight) are counted outside the cap, and never evicted.
     ///

@@ -30,6 +30,7 @@ pub(super) struct Shard {
 }
 
 impl Shard {
+    /// Whether the units that the check needs are free. It changes nothing.
     #[inline]
     pub(super) fn fits(&mut self, check: &Check<'_>, now: Micros) -> bool {
         let (counter, quota, need) = (check.counter(), check.quota(), check.op.need());
@@ -62,8 +63,9 @@ impl Shard {
             (Some(position), Effect::Lowered) => _ = self.remove_if_expired(position, now, budget),
             (Some(_), _) => {}
             (None, Effect::Charged | Effect::Locked) => {
-                let slot = *slot;
-                self.insert(slot, Newcomer::new(counter, budget), now, budget, newcomers);
+                let (slot, newcomer) = (*slot, Newcomer::new(counter, budget));
+                self.insert(Slot { newcomer_mark: newcomer.mark, ..slot }, now, budget);
+                newcomers.get_or_insert_default().push(newcomer);
             }
             // A counter that was missing is stored only if the check leaves it worth keeping.
             (None, Effect::None | Effect::Lowered) => self.storage.vacate(*slot, budget),
@@ -87,12 +89,8 @@ impl Shard {
             matches!(check.op, Op::Pause { .. }) || (!status.fits && check.lockout() > 0);
         if may_lock || self.table.find(counter).is_some() {
             // As a part of a denied request, the check can lock the table's counter but not charge it.
-            self.apply(
-                check,
-                status,
-                Step { is_judged: true, others_fit: false, ..step },
-                newcomers,
-            );
+            let uncharged = Step { is_judged: true, others_fit: false, ..step };
+            self.apply(check, status, uncharged, newcomers);
         }
 
         if check.op == Op::Reset {
@@ -107,17 +105,9 @@ impl Shard {
     }
 
     #[inline(never)]
-    fn insert(
-        &mut self,
-        slot: Slot,
-        newcomer: Newcomer,
-        now: Micros,
-        budget: &Budget,
-        newcomers: &mut Newcomers,
-    ) {
+    fn insert(&mut self, slot: Slot, now: Micros, budget: &Budget) {
         self.sweep(SLOTS_SWEPT_PER_INSERT, now, budget);
-        self.table.insert(Slot { newcomer_mark: newcomer.mark, ..slot });
-        newcomers.get_or_insert_default().push(newcomer);
+        self.table.insert(slot);
     }
 
     /// Makes a counter evictable, and returns its position if it is still there.

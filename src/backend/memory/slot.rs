@@ -12,7 +12,7 @@ use crate::identity::Fingerprint;
 pub(super) struct Slot {
     /// The fingerprint's first word, which also says where in the table the slot belongs.
     pub(super) hash: u64,
-    /// More of the fingerprint. Other bits of it chose the shard.
+    /// More of the fingerprint. The rest of it stands for the key alone, and chose the shard.
     pub(super) check_bits: u16,
     pub(super) written: Micros,
     /// The low half of the [packed](super::packed::Packed) usage, or a log's handle.
