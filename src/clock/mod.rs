@@ -80,7 +80,7 @@ impl Clock {
     }
 
     /// The time for what only this process counts. On the system's clock it never steps back.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn steady_now(&self) -> Micros {
         match &self.0 {
             Source::System => system::steady_now(),

@@ -35,7 +35,7 @@ pub(crate) struct Framed(SmallVec<[u8; INLINE_BYTES]>);
 
 impl Framed {
     /// Inlined, so that framing an address takes a few instructions and no call to copy memory.
-    #[inline(always)]
+    #[inline]
     pub(super) fn part(source: Source, bytes: &[u8]) -> Self {
         let mut framed = [0; INLINE_BYTES];
         let Some(body) = framed.get_mut(2..2 + bytes.len()) else {

@@ -46,15 +46,15 @@ pub(super) fn at_once(
     let (limiter, rules) = (&config.limiter, config.rules.load());
     let scratch = Scratch::default();
     let mut matches = Matches::default();
-    for rule in rules.iter() {
-        matches.add(rule, request, &scratch).map_err(Stop::Refused)?;
-    }
+    matches.find(&rules, request, &scratch).map_err(Stop::Refused)?;
     let (checks, matched, may_wait) = (&matches.checks[..], matches.rules, matches.may_wait);
     if checks.is_empty() {
         config.rules.warn_if_never_given_any();
         return Ok(());
     }
 
+    // A request that may wait asks like any other in memory, unless it could pass a waiter. A denial
+    // takes nothing, so it can then queue and ask again.
     let mut needs_backend = None;
     if !may_wait || (limiter.is_in_memory() && !limiter.has_waiters_ahead()) {
         let mut statuses = Statuses::new();
@@ -138,7 +138,7 @@ impl Answered<'_> {
         Ok(())
     }
 
-    /// Hands the receipts to the handler, and to the rules that count by status.
+    /// Hands the receipts to the handler, and to the rules that count by the response.
     #[inline(never)]
     fn issue_receipts(self, config: &Config, request: &mut Parts) -> Option<Box<Counting>> {
         let outer = request.extensions.get::<Admission>().cloned();
@@ -148,8 +148,8 @@ impl Answered<'_> {
         if rules.clone().any(|rule| rule.options.has_receipt) {
             request.extensions.insert(admission.clone());
         }
-        let by_status = rules.enumerate().filter(|(_, rule)| rule.options.count.needs_status());
-        let counted: Vec<_> = by_status.map(|(index, rule)| Counted::new(index, rule)).collect();
+        let by_response = rules.enumerate().filter(|(_, rule)| rule.options.count.needs_response());
+        let counted: Vec<_> = by_response.map(|(index, rule)| Counted::new(index, rule)).collect();
         (!counted.is_empty()).then(|| Box::new(Counting::new(admission, counted)))
     }
 }

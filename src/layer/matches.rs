@@ -44,9 +44,20 @@ struct Cells<T> {
 }
 
 impl<'a> Matches<'a> {
-    /// Runs the rule's hooks, and adds its check if it applies.
-    #[inline(always)]
-    pub(super) fn add(
+    /// Runs the rules' hooks, and adds a check for each rule that applies.
+    pub(super) fn find(
+        &mut self,
+        rules: &'a [CheckedRule],
+        request: &Parts,
+        scratch: &'a Scratch,
+    ) -> Result<(), Refusal> {
+        for rule in rules {
+            self.add(rule, request, scratch)?;
+        }
+        Ok(())
+    }
+
+    fn add(
         &mut self,
         rule: &'a CheckedRule,
         request: &Parts,
@@ -81,7 +92,7 @@ impl<'a> Matches<'a> {
         let op = Op::admit(cost, afterwards).estimated(options.is_metered);
         // A denial that may be waited out is no denial yet, and starts no lockout.
         let op = op.locking(options.max_wait == 0 || limit.shadow);
-        let wants_receipt = options.has_receipt || options.count.needs_status();
+        let wants_receipt = options.has_receipt || options.count.needs_response();
         self.checks.push(Check { wants_receipt, ..Check::new(limit, key, cost, op) });
         self.rules.0 |= 1 << rule.position;
         self.may_wait |= options.max_wait > 0;
