@@ -44,7 +44,7 @@ pub(crate) async fn play(steps: Vec<Step>, replicas: &[Arc<Replica>], watch: Wat
     let mut tasks = JoinSet::new();
     let lambda = replicas.last().unwrap().clone();
     tasks.spawn(async move {
-        for step in one_by_one.into_iter().take(LAMBDA_CALLS) {
+        for step in one_by_one.into_iter().take(LAMBDA_CALLS).take_while(|_| now() < NEVER / 3) {
             let flush =
                 Step { verb: Verb::Flush, conduct: Conduct::Awaits, lasts: 0, ..step.clone() };
             for step in [step, flush] {

@@ -34,8 +34,10 @@ use crate as api;
 const FIXED_SEEDS: Range<u64> = 0..600;
 
 /// Each of these once failed.
-const KEPT_SEEDS: &[u64] =
-    &[376, 449, 504, 1189, 1482, 1694, 2068, 2902, 4879, 5804, 6379, 8016, 9936, 12054];
+const KEPT_SEEDS: &[u64] = &[
+    376, 449, 504, 1189, 1482, 1694, 2068, 2902, 4879, 5804, 6379, 8016, 9936, 12054, 5855, 17236,
+    22548, 22897, 24213, 25109, 31964, 33519, 33806, 35745, 39273,
+];
 
 /// The checker knows these properties, and the crate does not promise them.
 const NOT_PROMISED: [Property; 6] = [

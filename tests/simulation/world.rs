@@ -66,8 +66,8 @@ async fn play(Script { setup, steps }: Script) {
     let is_in_memory = setup.backend == Backend::Memory;
     caller::play(steps, &replicas, if is_in_memory { read_memory } else { |_, _| () }).await;
 
-    // Without a fault, a flush must be enough.
-    if !setup.faults.is_empty() {
+    // Without a fault or an overload, a flush must be enough.
+    if !setup.faults.is_empty() || setup.check_time > 0 {
         sleep_until(now() + DYING_DOWN + setup.lease).await;
     }
     for replica in &replicas {

@@ -168,11 +168,16 @@ impl Forecast {
     /// only the backend can tell.
     fn fits_at(&self, units: u64) -> Option<Micros> {
         let status = &self.answer.status;
+        let is_own_denial = !status.fits && units == self.turn.units;
         let wait = match status.quota.algorithm {
+            // It holds even where the fallback gave it, from an old denial of another cost.
+            algorithm if is_own_denial && algorithm != Algorithm::InFlight => {
+                status.verdict().wait()
+            }
             // Only an answer can refuse it for good.
             _ if units > status.quota.capacity => None,
             // A log's summary knows only when the request that it denied will fit.
-            Algorithm::SlidingLog => status.verdict().wait().filter(|_| units == self.turn.units),
+            Algorithm::SlidingLog => None,
             _ => Some(status.wait_for(units.into()).unwrap_or(Micros::MAX)),
         };
         Some(self.turn.began.saturating_add(wait?))

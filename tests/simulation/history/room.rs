@@ -163,7 +163,8 @@ impl Rooms<'_> {
         for cost in &costs {
             if history.limit(cost).algorithm == Algorithm::InFlight {
                 allowed += if history.setup.backend == Backend::Memory { 0 } else { SLOT_POLL };
-            } else if self.gains_room_unannounced(call, cost) {
+            }
+            if self.gains_room_unannounced(call, cost) {
                 return None;
             }
             let ahead: Vec<_> = self.ahead_of(index, cost).collect();
@@ -180,7 +181,12 @@ impl Rooms<'_> {
             costs.iter().zip(&queues).all(|(cost, ahead)| {
                 let present =
                     ahead.iter().filter(|(_, it, _)| it.span.to >= span.from && is_polled(it));
-                self.has_room(cost, cost.units, span)
+                // One that is not polled is passed over only once its own turn has come.
+                let unpolled =
+                    ahead.iter().filter(|(_, it, _)| it.span.to >= span.from && !is_polled(it));
+                let fits =
+                    unpolled.map(|(.., units)| *units).filter(|&it| it <= history.plan(cost).burst);
+                self.has_room(cost, fits.fold(cost.units, u64::max), span)
                     && self.has_room(
                         cost,
                         cost.units + present.map(|(.., units)| units).sum::<u64>(),
@@ -208,6 +214,10 @@ impl Rooms<'_> {
         let mut earlier =
             self.history.calls_on(cost.counter).filter(|it| it.span.from <= call.span.to);
         earlier.any(|other| {
+            // Slots are polled for, except during a pause, which only a reset can cut short.
+            if self.history.limit(cost).algorithm == Algorithm::InFlight {
+                return other.verb == Verb::Reset && other.replica != call.replica;
+            }
             let gives_back = other.verb == Verb::Reset
                 || other.settlement.is_some()
                 || other.is(Ending::Cancelled)

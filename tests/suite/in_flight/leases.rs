@@ -33,6 +33,20 @@ async fn a_request_that_runs_for_five_leases_keeps_its_slot() {
 }
 
 #[tokio::test]
+async fn a_slot_whose_answer_lies_unread_is_renewed() {
+    let (redis, clock, slots) = (Server::start(), ManualClock::new(), limit("1 in flight"));
+    let holder = patient(redis.backend().lease(seconds(0.1)).clock(clock.clone())).await;
+    let mut unread = Box::pin(holder.hold(&slots, KEY));
+    assert!(futures_util::FutureExt::now_or_never(&mut unread).is_none());
+    let key = || redis.keys().into_iter().find(|key| key.contains("in-flight"));
+    until("it is taken", async || key().is_some()).await;
+    let stored = || redis.get::<Vec<u8>>(&format!("GET {}", key().unwrap()));
+    let before = stored();
+    clock.advance(seconds(0.09));
+    until("it is renewed", async || stored() != before).await;
+}
+
+#[tokio::test]
 async fn a_silent_holder_is_forgotten_exactly_at_its_leases_end_and_counts_again_later() {
     let (redis, clock, slots) = (Server::start(), ManualClock::new(), limit("1 in flight"));
     let replica = || patient(redis.backend().lease(seconds(3_600.0)).clock(clock.clone()));
@@ -89,7 +103,7 @@ async fn a_reset_on_one_replica_frees_the_slots_of_another() {
 }
 
 #[tokio::test]
-async fn only_the_head_of_a_queue_asks_whether_another_replica_has_released() {
+async fn only_the_first_in_a_queue_asks_whether_another_replica_has_released() {
     let (redis, slots) = (Server::start(), limit("1 in flight"));
     let (holder, other) = (patient(redis.backend()).await, patient(redis.backend()).await);
     let hold = holder.hold(&slots, KEY).await.unwrap();

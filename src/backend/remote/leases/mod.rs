@@ -55,7 +55,10 @@ impl<'a> LeasedChecks<'a> {
         let (length, mut ledger) = (remote.lease_length(), remote.leases().ledger());
         let lease =
             |check: &Check<'_>| check.quota().is_in_flight().then(|| ledger.ask(check, length));
-        Self { remote, checks, leases: checks.iter().map(lease).collect() }
+        let leases = checks.iter().map(lease).collect();
+        // From now, since a caller may leave its answer unread for longer than a lease.
+        remote.attend_to(ledger);
+        Self { remote, checks, leases }
     }
 
     /// The checks, with their leases.
