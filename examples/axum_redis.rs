@@ -15,7 +15,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let url = std::env::var("REDIS_URL").unwrap_or_else(|_| "redis://127.0.0.1".into());
     let limiter = Limiter::builder(RedisBackend::connect(url).await?)
         // Without Redis, each of three replicas goes on limiting at a third of the quota.
-        .on_failure(OnFailure::local().replicas(3))
+        .on_failure(OnFailure::local().replicas(3).carry_over())
         .build();
     let layer = RateLimitLayer::builder(limiter.clone())
         .rule(Rule::new("burst", Quota::per_second(5), key::peer_ip()))

@@ -72,6 +72,9 @@ struct Flags {
     /// What to do while Redis or Postgres fails
     #[arg(long, default_value = "local", ignore_case = true)]
     on_failure: Policy,
+    /// How many processes share the quota, for when they limit locally
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    replicas: u32,
     /// A request costs this header's number, or 1 without one
     #[arg(long, value_name = "NAME")]
     cost_header: Option<HeaderName>,
@@ -116,6 +119,7 @@ enum Style {
 #[derive(Clone, Copy, ValueEnum)]
 enum Policy {
     Local,
+    CarryOver,
     Allow,
     Reject,
 }
@@ -195,11 +199,12 @@ async fn serve(flags: Flags) -> Fallible<Limiter> {
 fn limiter(flags: &Flags) -> Fallible<Limiter> {
     let policy = match flags.on_failure {
         Policy::Local => OnFailure::local(),
+        Policy::CarryOver => OnFailure::local().carry_over(),
         Policy::Allow => OnFailure::allow(),
         Policy::Reject => OnFailure::reject(),
     };
     Ok(on_backend(flags)?
-        .on_failure(policy)
+        .on_failure(policy.replicas(flags.replicas))
         .fallback_max_keys(flags.max_keys as usize)
         .max_waiting(flags.max_waiting, flags.max_waiting.max(100_000))
         .build())

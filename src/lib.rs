@@ -56,7 +56,7 @@
 //! # async fn layer() -> Result<(), tower_quota::Error> {
 //! let limiter = Limiter::builder(RedisBackend::connect("redis://127.0.0.1").await?)
 //!     // While Redis is down, each of three replicas allows a third of the quota.
-//!     .on_failure(OnFailure::local().replicas(3))
+//!     .on_failure(OnFailure::local().replicas(3).carry_over())
 //!     .build();
 //! let layer = RateLimitLayer::builder(limiter)
 //!     .rule(Rule::new("address", Quota::per_minute(60), key::peer_ip()))

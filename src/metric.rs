@@ -1,11 +1,14 @@
 //! The names of the crate's metrics, and their descriptions.
 
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+
 use metrics::{Unit, describe_counter, describe_gauge, describe_histogram};
 
 pub(crate) const DECISIONS: &str = "tower_quota_decisions_total";
 pub(crate) const FALLBACKS: &str = "tower_quota_fallbacks_total";
 pub(crate) const SHED: &str = "tower_quota_shed_total";
 pub(crate) const LOST_SETTLEMENTS: &str = "tower_quota_lost_settlements_total";
+pub(crate) const PENDING_SETTLEMENTS: &str = "tower_quota_pending_settlements";
 pub(crate) const EVICTIONS: &str = "tower_quota_evictions_total";
 pub(crate) const BACKEND_SECONDS: &str = "tower_quota_backend_seconds";
 pub(crate) const WAITERS: &str = "tower_quota_waiters";
@@ -22,10 +25,41 @@ pub(crate) fn describe_all() {
         describe_counter!(name, Unit::Count, help);
     }
     describe_gauge!(WAITERS, Unit::Count, "Requests that are waiting for room, in this process.");
+    describe_gauge!(
+        PENDING_SETTLEMENTS,
+        Unit::Count,
+        "Charges that wait for a backend that is down or behind."
+    );
     describe_histogram!(WAIT_SECONDS, Unit::Seconds, "The waits that have ended, by outcome.");
     describe_histogram!(
         BACKEND_SECONDS,
         Unit::Seconds,
         "The backend's time to answer, queueing included."
     );
+}
+
+/// A gauge that the whole process adds to. It is set and not stepped, since an exporter may have deleted
+/// it while it was idle.
+pub(crate) struct SharedGauge {
+    name: &'static str,
+    value: AtomicI64,
+}
+
+impl SharedGauge {
+    pub(crate) const fn new(name: &'static str) -> Self {
+        Self { name, value: AtomicI64::new(0) }
+    }
+
+    pub(crate) fn add(&self, change: i64) {
+        self.value.fetch_add(change, SeqCst);
+    }
+
+    /// It takes no lock around the recorder, and so sets it again if another thread has changed it.
+    pub(crate) fn publish(&self) {
+        let mut published = None;
+        while let Some(value) = Some(self.value.load(SeqCst)).filter(|&it| Some(it) != published) {
+            metrics::gauge!(self.name).set(value as f64);
+            published = Some(value);
+        }
+    }
 }

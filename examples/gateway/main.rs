@@ -79,7 +79,7 @@ async fn connect(flags: &Flags) -> Result<Limiter, BoxError> {
         Limiter::builder(MemoryBackend::new())
     };
     // Without the backend, each replica goes on limiting at its share of each quota.
-    Ok(limiter.on_failure(OnFailure::local().replicas(flags.replicas)).build())
+    Ok(limiter.on_failure(OnFailure::local().replicas(flags.replicas).carry_over()).build())
 }
 
 /// Returns after Ctrl-C or SIGTERM, once the open requests have ended or have had their time.

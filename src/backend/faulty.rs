@@ -3,18 +3,19 @@
 use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt};
 
 use super::remote::{
-    Answers, Asker, Failure, Pending, Records, RemoteCounters, Settling, Transport, answer,
+    Answers, Asker, Failure, Pending, Records, Recovery, RemoteCounters, Settling, Transport,
+    answer,
 };
 use super::store::{Holders, Value};
 use super::{Backend, Built, Counters, IntoCounters, MemoryBackend, MemoryCounters};
 use crate::clock::Clock;
-use crate::counter::{Check, Checks, Op, Statuses, admits};
+use crate::counter::{Check, Checks, Op, OwnedCheck, Statuses, admits};
 use crate::error::Error;
 use crate::identity::Fingerprint;
 
@@ -49,17 +50,20 @@ struct Switched {
     /// No panic can leave them half-changed.
     records: AssertUnwindSafe<Records>,
     is_failing: AtomicBool,
+    /// The charges that wait for it to recover.
+    kept: Mutex<Vec<OwnedCheck>>,
 }
 
 impl FaultyBackend {
     /// A working backend that counts in `memory`.
     pub fn new(memory: MemoryBackend) -> Self {
-        let records = AssertUnwindSafe(Records::new("the faulty backend".into()));
+        let records = AssertUnwindSafe(Records::new("the faulty backend".into(), Default::default()));
         Self(Arc::new(Switched {
             memory: memory.build(),
             leases: Mutex::default(),
             records,
             is_failing: AtomicBool::new(false),
+            kept: Mutex::default(),
         }))
     }
 
@@ -68,9 +72,13 @@ impl FaultyBackend {
         self.0.is_failing.store(true, SeqCst);
     }
 
-    /// Works again, with the counters that it had.
+    /// Works again, with the counters that it had, and is charged what was kept for it.
     pub fn recover(&self) {
         self.0.is_failing.store(false, SeqCst);
+        let charges = std::mem::take(&mut *self.0.kept());
+        charges.iter().for_each(|charge| drop(self.0.settle(charge.as_check())));
+        // Every answer is ready at once, so this never waits.
+        RemoteCounters::new(self.0.clone()).write_back().now_or_never();
     }
 }
 
@@ -91,6 +99,16 @@ impl Switched {
         let statuses = self.run(checks);
         self.records.listeners.ran(&checks[0]);
         statuses.into_iter().map(Ok).collect()
+    }
+
+    fn keep_if_a_charge(&self, check: Check<'_>, answers: &Answers) -> bool {
+        let is_kept = answers[0].is_err() && check.op.is_charge();
+        self.kept().extend(is_kept.then(|| check.into_owned()));
+        is_kept
+    }
+
+    fn kept(&self) -> MutexGuard<'_, Vec<OwnedCheck>> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Rates are counted in memory, and take nothing if there is no room in flight.
@@ -133,16 +151,30 @@ impl Switched {
 }
 
 impl Transport for Switched {
-    fn decide(&self, checks: &[Check<'_>], _: Asker) -> Pending {
-        answer::ready(self.answer(checks))
+    fn decide(&self, checks: &[Check<'_>], asker: Asker) -> Pending {
+        let answers = self.answer(checks);
+        if !asker.asks_again && checks.len() == 1 {
+            self.keep_if_a_charge(checks[0], &answers);
+        }
+        answer::ready(answers)
     }
 
     fn settle(&self, check: Check<'_>) -> Settling {
         let answers = self.answer(&[check]);
-        if let Err(failure) = &answers[0] {
-            self.records.monitor.settlements_lost(1, failure.clone().into());
+        match &answers[0] {
+            Ok(_) => self.records.denials.wrote(&check),
+            Err(_) if self.keep_if_a_charge(check, &answers) => {}
+            Err(failure) => self.records.monitor.settlements_lost(1, failure.clone().into()),
         }
         answer::ready(answers).shared()
+    }
+
+    fn backlog(&self) -> usize {
+        self.kept().len()
+    }
+
+    fn recover(&self) -> Result<Recovery, Error> {
+        Ok(tokio::sync::oneshot::channel().1)
     }
 
     fn useful_concurrency(&self) -> usize {

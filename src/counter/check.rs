@@ -88,6 +88,10 @@ impl Op {
         Self::Take { need: 0, take: units, may_lock: false }
     }
 
+    pub(crate) fn is_charge(&self) -> bool {
+        matches!(self, Self::Take { need: 0, take: 1.., .. })
+    }
+
     /// The units that must be free.
     #[inline]
     pub(crate) fn need(&self) -> u64 {

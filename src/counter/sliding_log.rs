@@ -58,6 +58,11 @@ impl SlidingLog {
         self.entries.get(index).map_or(0, |entry| self.total.wrapping_sub(entry.before))
     }
 
+    /// Drops the oldest entries, until at most `units` are left.
+    pub(super) fn drop_oldest_beyond(&mut self, units: u64) {
+        self.entries.drain(..self.first_within(units));
+    }
+
     pub(crate) fn drop_expired(&mut self, period: Micros, at: Micros) {
         self.entries.drain(..self.first_live(period, at));
         if self.entries.capacity() > 4 * self.entries.len().max(4) {

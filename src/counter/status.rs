@@ -178,6 +178,11 @@ impl Status {
         }
     }
 
+    /// The counter, to be divided among `replicas`, of which this one has `owed` more to report.
+    pub(crate) fn share(&self, replicas: u32, owed: u64) -> super::Share {
+        super::Share { counter: self.counter, quota: self.quota, now: self.now, replicas, owed }
+    }
+
     /// Shows the counter as it will stand once the refund of its last charge has landed.
     pub(crate) fn undo(&mut self, refund: &Check<'_>) {
         self.counter.replay(refund, true, self.now);

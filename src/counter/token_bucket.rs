@@ -31,6 +31,10 @@ impl TokenBucket {
         context.at.saturating_add(quotient_up(excess, rate))
     }
 
+    pub(super) fn level_at(&self, context: Context<'_>) -> u128 {
+        self.drained(self.rate(context), context)
+    }
+
     /// A customer who changes plan refills at the better of the two until the next charge.
     #[inline]
     fn rate(&self, context: Context<'_>) -> u64 {

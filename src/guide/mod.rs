@@ -12,6 +12,7 @@ macro_rules! pages {
 pages! {
     algorithms: "algorithms.md",
     calendar: "calendar.md",
+    host: "host.md",
     in_flight: "in-flight.md",
     keys: "keys.md",
     operations: "operations.md",

@@ -8,6 +8,7 @@ use crate::error::{Error, quoted};
 pub(crate) enum Policy {
     #[default]
     Local,
+    CarryOver,
     Allow,
     Reject,
 }
@@ -18,7 +19,8 @@ pub(crate) enum Policy {
 /// Set it on the [limiter](crate::LimiterBuilder::on_failure), and override it on a
 /// [limit](crate::Limit::on_failure).
 ///
-/// The text form, for `FromStr`, `Display` and serde, is `local`, `allow` or `reject`, and then
+/// The text form, for `FromStr`, `Display` and serde, is `local`, `local carry-over`, `allow` or
+/// `reject`, and then
 /// perhaps `replicas N`.
 ///
 /// ```
@@ -39,6 +41,39 @@ impl OnFailure {
     /// evenly over its period, so that an outage hands out no second month.
     pub const fn local() -> Self {
         Self { policy: Policy::Local, replicas: None }
+    }
+
+    /// Makes a [`local`](Self::local) policy keep one quota while the backend comes and goes. It does
+    /// nothing to the other policies.
+    ///
+    /// Each replica remembers what the backend last said was left, and in an outage allows its share of
+    /// that. What it admits is charged to the backend afterwards. The
+    /// [guide](crate::guide::operations#carrying-over) gives the bounds.
+    ///
+    /// ```
+    /// use tower_quota::test_util::FaultyBackend;
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let backend = FaultyBackend::new(MemoryBackend::new());
+    /// let limiter = Limiter::builder(backend.clone()).on_failure(OnFailure::local().carry_over()).build();
+    /// let exports = Limit::new("exports", Quota::per_day(10))?;
+    ///
+    /// limiter.charge(&exports, "ada", 7).await;
+    /// backend.fail();
+    /// assert_eq!(limiter.check(&exports, "ada").await.remaining(), Some(2));
+    /// backend.recover();
+    /// assert_eq!(limiter.usage(&exports, "ada").await?.used(), 8);
+    /// # Ok(())
+    /// # }
+    /// ```
+    #[must_use]
+    pub const fn carry_over(mut self) -> Self {
+        if matches!(self.policy, Policy::Local) {
+            self.policy = Policy::CarryOver;
+        }
+        self
     }
 
     /// Admits without counting.
@@ -87,6 +122,7 @@ impl fmt::Display for OnFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.policy {
             Policy::Local => "local",
+            Policy::CarryOver => "local carry-over",
             Policy::Allow => "allow",
             Policy::Reject => "reject",
         })?;
@@ -100,7 +136,8 @@ impl FromStr for OnFailure {
     fn from_str(text: &str) -> Result<Self, Error> {
         parse(&text.to_lowercase()).ok_or_else(|| {
             Error::invalid(format!(
-                "invalid failure policy {}: write local, allow, reject or \"local replicas 3\"",
+                "invalid failure policy {}: write local, allow, reject or \"local replicas 3\", and add \
+                 carry-over to local if you want it",
                 quoted(text)
             ))
         })
@@ -108,6 +145,17 @@ impl FromStr for OnFailure {
 }
 
 fn parse(text: &str) -> Option<OnFailure> {
+    let spellings = ["carry-over", "carry_over", "carry over", "carryover"];
+    if let Some((before, after)) = spellings.into_iter().find_map(|it| text.split_once(it)) {
+        let rest = format!("{before} {after}");
+        let local = parse_without_carry_over(&rest)
+            .or_else(|| parse_without_carry_over(&format!("local {rest}")))?;
+        return (local.policy == Policy::Local).then(|| local.carry_over());
+    }
+    parse_without_carry_over(text)
+}
+
+fn parse_without_carry_over(text: &str) -> Option<OnFailure> {
     let words = text.split(|c: char| c.is_whitespace() || ",;=:".contains(c));
     let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
     let (policy, replicas) = match words[..] {

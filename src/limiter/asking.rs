@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::{Admission, Hold, Limiter, fallback};
+use super::{Admission, Hold, Limiter};
 use crate::backend::remote::Asker;
 use crate::clock::Micros;
 use crate::counter::{self, Check, Status, Statuses};
@@ -111,8 +111,7 @@ impl Limiter {
     pub(super) async fn write(&self, check: Check<'_>) -> Result<(), Error> {
         match &self.0.remote {
             Some(remote) => {
-                let limit = &fallback::under_share(check.limit, check.quota().local_share(1));
-                self.0.memory.run_one(&Check { limit, ..check });
+                remote.fallback(&self.0.memory).write(&check);
                 remote.write(check).await
             }
             None => {

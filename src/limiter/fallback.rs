@@ -2,10 +2,16 @@
 
 use crate::backend::MemoryCounters;
 use crate::backend::remote::{Answer, Failure, RemoteCounters};
-use crate::counter::{Check, Checks, Origin, Status, Statuses};
+use crate::clock::{HOUR, Micros};
+use crate::counter::{Check, Checks, Op, Origin, Status, Statuses, admits};
 use crate::limit::{Limit, OnFailure, Policy};
 use crate::quota::Quota;
 
+/// A calendar's remainder serves for this long after its last use. By then other replicas may have
+/// spent it.
+const FRESH_FOR: Micros = HOUR;
+
+#[derive(Clone, Copy)]
 pub(super) struct Fallback<'a> {
     /// For the limits that have no policy of their own.
     pub(super) default: OnFailure,
@@ -23,7 +29,7 @@ enum Handling {
 impl Fallback<'_> {
     /// Keeps the backend's answers, and has the policy give those that are missing. The checks that
     /// it counts are charged only if no answer refuses.
-    pub(super) fn complete(&self, checks: &[Check<'_>], answers: &[Answer]) -> Statuses {
+    pub(super) fn complete(self, checks: &[Check<'_>], answers: &[Answer]) -> Statuses {
         let handle = |(check, answer): (_, &Answer)| match answer {
             Ok(status) => Handling::Answered(*status),
             Err(failure) => self.by_policy(check, failure),
@@ -35,7 +41,7 @@ impl Fallback<'_> {
         let mut local = Checks::new();
         for (&check, handling) in checks.iter().zip(&handlings) {
             if let Handling::Local(limit) = handling {
-                let check = Check { limit, ..check };
+                let check = Check { limit, op: within_share(&check, &limit.quota), ..check };
                 local.push(if is_refused { check.peek() } else { check });
             }
         }
@@ -50,49 +56,149 @@ impl Fallback<'_> {
             Handling::Answered(status) => Some(*status),
             Handling::Local(_) => counted.next(),
         };
-        handlings.iter().filter_map(status).collect()
+        let statuses: Statuses = handlings.iter().filter_map(status).collect();
+        for ((check, answer), status) in checks.iter().zip(answers).zip(&statuses) {
+            // An unconditional charge is kept by the backend's own queue.
+            let is_unsent = answer.as_ref().is_err_and(|failure| !failure.may_have_run());
+            if is_unsent && status.fits && check.op.need() > 0 && admits(&statuses) {
+                self.carry_over(check, status);
+            }
+        }
+        statuses
     }
 
     /// Keeps the backend's answers, and refuses the checks that have none.
-    pub(super) fn refuse(&self, checks: &[Check<'_>], answers: &[Answer]) -> Statuses {
+    pub(super) fn refuse(self, checks: &[Check<'_>], answers: &[Answer]) -> Statuses {
         let unanswered = |check| Status::uncounted(check, false, self.memory.clock().now());
         let status =
             |(check, answer): (_, &Answer)| answer.clone().unwrap_or_else(|_| unanswered(check));
         checks.iter().zip(answers).map(status).collect()
     }
 
-    fn by_policy(&self, check: &Check<'_>, failure: &Failure) -> Handling {
-        let own = check.limit.on_failure.unwrap_or(self.default);
-        let fits = match (own.policy, failure) {
-            (Policy::Allow, Failure::Down(_) | Failure::OutOfUse(_)) => true,
-            (Policy::Reject, _) => check.op.need() == 0,
-            _ => {
-                return self
-                    .locally(check, own.replicas.or(self.default.replicas).map_or(1, u32::from));
+    /// Under `carry_over`, sets the fallback's counters to this replica's share of what the backend
+    /// says is left.
+    #[inline]
+    pub(super) fn remember(self, checks: &[Check<'_>], statuses: &[Status]) {
+        for (check, status) in checks.iter().zip(statuses) {
+            if status.origin == Origin::Backend && self.carries_over(check) {
+                let replicas = self.replicas(check);
+                let limit = &under_share(check.limit, check.quota().share(replicas));
+                let share = status.share(replicas, self.remote.owed(check));
+                self.memory.remember(&Check { limit, ..*check }, &share);
             }
-        };
-        self.uncounted(check, fits)
+        }
     }
 
-    fn locally(&self, check: &Check<'_>, replicas: u32) -> Handling {
+    /// Settles a receipt that the fallback gave under the quota `share`.
+    pub(super) fn settle(self, check: &Check<'_>, share: Quota) {
+        let status =
+            self.memory.run_one(&Check { limit: &under_share(check.limit, share), ..*check });
+        match check.op {
+            Op::Refund { .. } if self.carries_over(check) => self.remote.owe_less(check),
+            _ => self.carry_over(check, &status),
+        }
+    }
+
+    /// Under `carry_over`, notes a further charge on a receipt of the backend's, whose answer may never come.
+    pub(super) fn remember_charge(self, check: &Check<'_>) {
+        if check.op.is_charge() && self.carries_over(check) {
+            let limit = &under_share(check.limit, check.quota().share(self.replicas(check)));
+            // A calendar that is not remembered must not come to look as if it were.
+            if !limit.quota.is_calendar() || self.serves(check, limit.quota) {
+                self.memory.run_one(&Check { limit, ..*check });
+            }
+        }
+    }
+
+    /// Resets or pauses each counter that the fallback may have for the check.
+    pub(super) fn write(self, check: &Check<'_>) {
+        let remembered = self.carries_over(check) && check.quota().is_calendar();
+        for share in
+            [check.quota().local_share(1)].into_iter().chain(remembered.then_some(*check.quota()))
+        {
+            self.memory.run_one(&Check { limit: &under_share(check.limit, share), ..*check });
+        }
+    }
+
+    fn carry_over(self, check: &Check<'_>, local: &Status) {
+        if check.op.take() > 0 && local.origin != Origin::Uncounted && self.carries_over(check) {
+            self.remote.owe(check, local, self.memory.max_keys());
+        }
+    }
+
+    /// Units in flight need none of this, since their lease carries them over under every policy.
+    #[inline]
+    fn carries_over(self, check: &Check<'_>) -> bool {
+        check.limit.on_failure.unwrap_or(self.default).policy == Policy::CarryOver
+            && !check.quota().is_in_flight()
+    }
+
+    fn replicas(self, check: &Check<'_>) -> u32 {
+        let own = check.limit.on_failure.and_then(|policy| policy.replicas);
+        own.or(self.default.replicas).map_or(1, u32::from)
+    }
+
+    fn by_policy(self, check: &Check<'_>, failure: &Failure) -> Handling {
+        match (check.limit.on_failure.unwrap_or(self.default).policy, failure) {
+            (Policy::Reject, _) => self.uncounted(check, check.op.need() == 0),
+            (Policy::Local | Policy::CarryOver, _) | (_, Failure::Overloaded { .. }) => {
+                self.locally(check)
+            }
+            (Policy::Allow, _) => self.uncounted(check, true),
+        }
+    }
+
+    fn locally(self, check: &Check<'_>) -> Handling {
         if let Some(denial) = self.remote.standing_denial(check) {
             return Handling::Answered(denial);
         }
-        let (need, share) = (check.op.need(), check.quota().local_share(replicas));
+        let (quota, replicas) = (check.quota(), self.replicas(check));
+        let remembered =
+            (quota.is_calendar() && self.carries_over(check)).then(|| quota.share(replicas));
+        let share = remembered
+            .filter(|&it| self.serves(check, it))
+            .unwrap_or_else(|| quota.local_share(replicas));
         // "Never" would be false: it fits again when the backend is back.
-        if need > share.capacity && need <= check.quota().capacity {
+        if within_share(check, &share).need() > share.capacity && check.op.need() <= quota.capacity
+        {
             return self.uncounted(check, false);
         }
         Handling::Local(under_share(check.limit, share))
     }
 
-    fn uncounted(&self, check: &Check<'_>, fits: bool) -> Handling {
+    /// Whether a calendar's remembered remainder decides. An old one still shows that a cost cannot fit.
+    fn serves(self, check: &Check<'_>, share: Quota) -> bool {
+        let status =
+            self.memory.run_one(&Check { limit: &under_share(check.limit, share), ..check.peek() });
+        let is_known = status.used() > 0 || status.locked_for() > 0;
+        is_known && (!status.fits || status.now < status.ticket().at + FRESH_FOR)
+    }
+
+    fn uncounted(self, check: &Check<'_>, fits: bool) -> Handling {
         Handling::Answered(Status::uncounted(check, fits, self.memory.clock().now()))
     }
 }
 
-/// The limit as the fallback counts it. It keeps its fingerprint, even where a calendar becomes a bucket,
-/// so that its counters are no other limit's.
-pub(super) fn under_share(limit: &Limit, share: Quota) -> Limit {
-    Limit { quota: share, ..limit.clone() }
+/// The limit as the fallback counts it.
+///
+/// It keeps its fingerprint, even where a calendar becomes a bucket, so that its counters are no other
+/// limit's. A calendar that stays one is a second counter, beside that bucket.
+fn under_share(limit: &Limit, share: Quota) -> Limit {
+    let fingerprint =
+        if share.is_calendar() { limit.fingerprint.and(b"remembered") } else { limit.fingerprint };
+    Limit { quota: share, fingerprint, ..limit.clone() }
+}
+
+/// A calendar's bucket holds only an hour's worth. A larger cost that is within the replica's share is
+/// admitted when the bucket is full, and leaves it in debt.
+fn within_share(check: &Check<'_>, share: &Quota) -> Op {
+    let fit = |need: u64| match check.quota().is_calendar() && need <= share.limit {
+        true => need.min(share.capacity),
+        false => need,
+    };
+    match check.op {
+        Op::Take { need, take, may_lock } => Op::Take { need: fit(need), take, may_lock },
+        Op::Peek { need } => Op::Peek { need: fit(need) },
+        op => op,
+    }
 }

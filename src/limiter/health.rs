@@ -10,6 +10,7 @@ pub struct Health {
     outage: Option<Error>,
     is_overloaded: bool,
     lost_settlements: u64,
+    pending_settlements: usize,
     keys_in_memory: usize,
     evictions: u64,
     waiters: usize,
@@ -23,9 +24,10 @@ impl Health {
     ) -> Self {
         let monitor = remote.map(RemoteCounters::monitor);
         Self {
-            outage: remote.and_then(RemoteCounters::outage),
+            outage: remote.and_then(RemoteCounters::trouble),
             is_overloaded: monitor.is_some_and(|monitor| monitor.is_overloaded()),
             lost_settlements: monitor.map_or(0, |monitor| monitor.lost_settlements()),
+            pending_settlements: remote.map_or(0, RemoteCounters::pending_settlements),
             keys_in_memory: memory.len(),
             evictions: memory.evictions(),
             waiters,
@@ -33,6 +35,7 @@ impl Health {
     }
 
     /// Whether the backend, or one of its shards, is out of use, so that the failure policy decides.
+    /// It is also true for a second after a request fails, if several have failed lately.
     pub fn is_degraded(&self) -> bool {
         self.outage.is_some()
     }
@@ -51,6 +54,12 @@ impl Health {
     /// How many settlements the backend has never confirmed, because it failed or their queue was full.
     pub fn lost_settlements(&self) -> u64 {
         self.lost_settlements
+    }
+
+    /// How many settlements, charges and [carried-over](crate::OnFailure::carry_over) counters wait to
+    /// be written to the backend. They are lost if the process exits first.
+    pub fn pending_settlements(&self) -> usize {
+        self.pending_settlements
     }
 
     /// The requests that are [waiting for room](crate::Limiter::acquire) in this process.

@@ -284,7 +284,8 @@ impl Limiter {
     /// Charges `cost` for work that is already done, even past the limit. A bucket carries the debt
     /// until it is repaid, and a window forgets it with the window.
     ///
-    /// Once it has been polled, the charge lands even if it is cancelled.
+    /// Once it has been polled, the charge lands even if it is cancelled. If the backend is down or has no
+    /// time for it, the outcome [says so](Outcome::is_fallback) at once, and the charge is sent later.
     ///
     /// ```
     /// use std::time::Duration;
@@ -345,13 +346,18 @@ impl Limiter {
     /// If the backend is silent it gives up within about five seconds. Cancelling it stops only the
     /// waiting.
     ///
+    /// In an outage it first waits about a second at most for a probe. So a process that is frozen
+    /// between requests, as on [AWS Lambda](crate::guide::host#aws-lambda-and-its-like), gets back to the
+    /// backend.
+    ///
     /// It does not cover a [`Meter`] or a [`Hold`] that is still alive, as in a stream that outlasts a
     /// server's grace period. Drop the server's runtime first, which ends such streams, and flush on
     /// another.
     ///
     /// # Errors
     ///
-    /// If a settlement is lost meanwhile. [`Health::lost_settlements`] counts earlier losses too.
+    /// If a settlement is lost meanwhile, or charges still wait for a backend that is out of use.
+    /// [`Health::lost_settlements`] counts earlier losses too.
     ///
     /// ```
     /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};

@@ -9,11 +9,12 @@ use futures_util::future::join_all;
 use super::Limiter;
 use crate::counter::{Check, Op, Origin, OwnedCheck, Status, Ticket};
 use crate::error::Error;
+use crate::quota::Quota;
 
 /// An admitted charge, which can be settled once, lower or higher. Dropped, it keeps its charge.
 ///
 /// Get one from an [`Admission`](crate::Admission). It is settled where it was issued, so one from
-/// the local fallback never touches the shared backend.
+/// the local fallback touches the shared backend only under [`carry_over`](crate::OnFailure::carry_over).
 ///
 /// ```
 /// use tower_quota::{Charge, Limit, Limiter, ManualClock, MemoryBackend, Quota};
@@ -35,6 +36,8 @@ pub struct Receipt {
     limiter: Limiter,
     /// The check that was admitted.
     check: OwnedCheck,
+    /// The quota that it was counted under, which in the fallback is this replica's share.
+    share: Quota,
     ticket: Ticket,
     origin: Origin,
     is_settled: bool,
@@ -44,11 +47,9 @@ impl Receipt {
     /// `None` if the check wants none, did not fit, or holds its units in flight.
     pub(super) fn new(limiter: &Limiter, check: &Check<'_>, status: &Status) -> Option<Self> {
         (check.wants_receipt && status.fits && !check.quota().is_in_flight()).then(|| {
-            let mut check = check.into_owned();
-            // The fallback counts under this replica's share.
-            check.limit.quota = status.quota;
+            let (check, share) = (check.into_owned(), status.quota);
             let (ticket, origin) = (status.ticket(), status.origin);
-            Self { limiter: limiter.clone(), check, ticket, origin, is_settled: false }
+            Self { limiter: limiter.clone(), check, share, ticket, origin, is_settled: false }
         })
     }
 
@@ -123,7 +124,13 @@ impl Receipt {
         let shared = &self.limiter.0;
         let mut written: Option<Written> = None;
         match (self.origin, &shared.remote) {
-            (Origin::Backend, Some(remote)) => written = Some(Box::pin(remote.settle(check))),
+            (Origin::Backend, Some(remote)) => {
+remote.fallback(&shared.memory).remember_charge(&check);
+written = Some(Box::pin(remote.settle(check)));
+}
+            (Origin::Fallback, Some(remote)) => {
+                remote.fallback(&shared.memory).settle(&check, self.share)
+            }
             (Origin::Uncounted, _) => {}
             _ => _ = shared.memory.run_one(&check),
         }
@@ -146,7 +153,8 @@ type Written = Pin<Box<dyn Future<Output = Result<(), Error>> + Send + Sync>>;
 /// Resolves when the backend has applied a [`Receipt::settle`]. Dropping it cancels nothing.
 ///
 /// It has no deadline while it waits its turn. It fails if the backend does, or leaves it unanswered
-/// for a deadline. The settlement is then not tried again, and may be lost.
+/// for a deadline. A charge that was never sent is then kept until the backend is back. Any other
+/// settlement is not tried again, and may be lost.
 pub struct Settlement(Option<Written>);
 
 impl Settlement {

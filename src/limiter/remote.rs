@@ -28,6 +28,10 @@ impl Remote {
         Self { counters, on_failure, repeat_denials_for: clock::micros(cache_for) }
     }
 
+    pub(super) fn fallback<'a>(&'a self, memory: &'a MemoryCounters) -> Fallback<'a> {
+        Fallback { default: self.on_failure, memory, remote: &self.counters }
+    }
+
     /// Adds the statuses and returns true, if the same checks were denied a moment ago.
     pub(super) fn recall(&self, checks: &[Check<'_>], statuses: &mut Statuses) -> bool {
         self.repeat_denials_for > 0
@@ -53,8 +57,8 @@ impl Remote {
         drop(with_leases);
 
         let mut statuses: Statuses = answers.iter().flatten().copied().collect();
+        let fallback = self.fallback(memory);
         if statuses.len() < checks.len() {
-            let fallback = Fallback { default: self.on_failure, memory, remote: &self.counters };
             statuses = match puts_off(&answers) {
                 true => fallback.refuse(checks, &answers),
                 false => fallback.complete(checks, &answers),
@@ -63,6 +67,7 @@ impl Remote {
                 self.give_back(checks, &answers, &mut statuses);
             }
         }
+        fallback.remember(checks, &statuses);
         if let Some(leased) = leased {
             leased.decided(&answers, &mut statuses);
             hold_in_fallback(checks, &mut statuses, memory);

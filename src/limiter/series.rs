@@ -1,16 +1,17 @@
 //! Reports to the `metrics` crate. No label ever holds a key.
 
-use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use metrics::{Key, Label, Level, Metadata, gauge, histogram};
+use metrics::{Key, Label, Level, Metadata, histogram};
 use quick_cache::sync::Cache;
 
 use crate::backend::remote::Answers;
 use crate::clock::Micros;
 use crate::counter::{self, Check, Origin, Status};
 use crate::identity::Name;
-use crate::metric;
+use crate::metric::{self, SharedGauge};
 
 /// Naming a series by its labels allocates, so the names of this many are kept. Its handle is not:
 /// an exporter deletes a series that is idle, and an old handle then records to nothing.
@@ -26,12 +27,12 @@ enum Event {
 
 pub(super) struct Series {
     names: Cache<(Name, Event), Arc<Key>>,
-    described: Once,
+    is_described: AtomicBool,
 }
 
 impl Default for Series {
     fn default() -> Self {
-        Self { names: Cache::new(KEPT_SERIES), described: Once::new() }
+        Self { names: Cache::new(KEPT_SERIES), is_described: false.into() }
     }
 }
 
@@ -57,7 +58,9 @@ impl Series {
         let wanted = (name.clone(), event);
         let series = self.names.get(&wanted).unwrap_or_else(|| {
             // Not as the limiter is built, since the recorder may be installed later.
-            self.described.call_once(metric::describe_all);
+            if !self.is_described.swap(true, Relaxed) {
+                metric::describe_all();
+            }
             let limit = Label::new("limit", name.as_str().to_owned());
             let series = Arc::new(match event {
                 Event::Decision(outcome) => {
@@ -84,12 +87,10 @@ pub(super) async fn time(call: impl Future<Output = Answers>) -> Answers {
     answers
 }
 
-/// The gauge is set and not stepped, since an exporter may have deleted it while it was idle.
-pub(super) fn add_waiters(change: i32) {
-    static WAITERS: Mutex<i32> = Mutex::new(0);
-    let mut waiters = WAITERS.lock().unwrap_or_else(PoisonError::into_inner);
-    *waiters += change;
-    gauge!(metric::WAITERS).set(*waiters);
+pub(super) fn add_waiters(change: i64) {
+    static WAITERS: SharedGauge = SharedGauge::new(metric::WAITERS);
+    WAITERS.add(change);
+    WAITERS.publish();
 }
 
 pub(super) fn record_wait(waited: Micros, is_admitted: bool) {

@@ -272,6 +272,12 @@ impl Quota {
         self.limit == other.limit && self.capacity == other.capacity
     }
 
+    /// The same quota with each amount divided, and rounded up.
+    pub(crate) fn share(self, replicas: u32) -> Self {
+        let share = |units: u64| units.div_ceil(replicas.into());
+        Self { limit: share(self.limit), capacity: share(self.capacity), ..self }
+    }
+
     /// What one replica allows while the backend is down: its share, rounded up.
     ///
     /// It does not know what a key has used of a calendar's window, and would hand out a second month.
@@ -280,10 +286,9 @@ impl Quota {
         /// Even a small quota should ride out a short outage, if this is at most a tenth of it.
         const LEAST_BURST: u64 = 10;
 
-        let share = |units: u64| units.div_ceil(replicas.into());
-        let limit = share(self.limit);
+        let share @ Self { limit, .. } = self.share(replicas);
         if !self.is_calendar() {
-            return Self { limit, capacity: share(self.capacity), ..self };
+            return share;
         }
         let hourly = limit.div_ceil(self.period / HOUR);
         Self::per(limit, self.period).with_burst(hourly.max(LEAST_BURST.min(limit.div_ceil(10))))

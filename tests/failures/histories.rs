@@ -129,7 +129,7 @@ fn check(is_on_redis: bool) {
     let run = move |seed| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let history = runtime.block_on(play(seed, is_on_redis));
-        let kept = [Property::NeverTooMany, Property::BooksBalance, Property::AllGoesQuiet];
+        let kept = [Property::NeverTooMany, Property::BooksBalance, Property::ChargesLand, Property::AllGoesQuiet];
         let violation =
             history.untimed_violations().into_iter().find(|it| kept.contains(&it.property));
         assert!(violation.is_none(), "seed {seed}: {}", history.describe(&violation.unwrap()));

@@ -116,7 +116,8 @@ async fn settlements_that_are_lost_are_counted_and_logged_once() {
     let limiter = patient(server.backend()).await;
     let receipts = futures_util::future::join_all((0..5).map(|_| reserve_100(&limiter, 1))).await;
     server.signal("STOP");
-    receipts.into_iter().for_each(|receipt| drop(receipt.settle(900)));
+    // Refunds, since a charge that has not been sent yet is kept.
+    receipts.into_iter().for_each(|receipt| drop(receipt.settle(10)));
     let (flushed, ()) = futures_util::future::join(limiter.flush(), async { server.kill() }).await;
     assert!(flushed.unwrap_err().is_unavailable());
     assert_eq!(limiter.health().lost_settlements(), 5);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::history::{Algorithm, Backend, Call, Ending, FaultKind, History, Verb};
+use super::history::{Algorithm, Backend, Call, Ending, FaultKind, History, Policy, Verb};
 
 #[derive(Debug, Default)]
 pub(super) struct Coverage(BTreeMap<String, u64>);
@@ -72,6 +72,9 @@ impl Coverage {
         count("a refusal by the policy", any(&|it| by_policy(it) && ended(it, Ending::Refused)));
         count("a wait for the fallback", any(&|it| by_policy(it) && waited_in(it)));
         count("an overload", setup.faults.is_empty() && any(&by_policy));
+        let carries_over = |call: &Call| setup.limits[call.costs[0].counter.limit].policy == Policy::CarryOver;
+        count("a refund of what is carried over", any(&|it| by_policy(it) && carries_over(it) && is_refund(it)));
+        count("a charge that was kept", any(&|it| it.verb == Charge && by_policy(it)));
         count("an outage", was_out_of_use);
         count(
             "failed calls with no outage",

@@ -13,6 +13,7 @@
 //! `tests/failures/histories.rs` plays the same scripts on real servers.
 
 mod caller;
+mod carrying_over;
 mod coverage;
 mod gate;
 mod history;
@@ -26,7 +27,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use coverage::Coverage;
-use history::{History, Micros, Property, Violation};
+use history::{History, Micros, Violation};
 
 use crate as api;
 
@@ -39,16 +40,6 @@ const KEPT_SEEDS: &[u64] = &[
     22548, 22897, 24213, 25109, 31964, 33519, 33806, 35745, 39273,
 ];
 
-/// The checker knows these properties, and the crate does not promise them.
-const NOT_PROMISED: [Property; 6] = [
-    Property::ChargesLand,
-    Property::DenialsStand,
-    Property::FailedCallsShow,
-    Property::FlushFindsTheWayBack,
-    Property::LargeCostsPass,
-    Property::LeasesOutlastLoad,
-];
-
 /// The parts of one request can be decided at different times, which the public API does not tell.
 fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {
     let now = recorder::now();
@@ -59,10 +50,7 @@ fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {
 }
 
 fn violations(history: &History) -> Vec<Violation> {
-    let mut violations = [history.untimed_violations(), history.timed_violations()].concat();
-    let checks_all = std::env::var_os("ALL_PROPERTIES").is_some();
-    violations.retain(|it| checks_all || !NOT_PROMISED.contains(&it.property));
-    violations
+    [history.untimed_violations(), history.timed_violations()].concat()
 }
 
 /// Prints the first history that breaks each property, and all the seeds that do.

@@ -43,6 +43,7 @@ pub(crate) fn limits(setup: &Setup) -> Vec<Vec<api::Limit>> {
     let plans = |(position, limit): (usize, &Limit)| {
         let policy = match limit.policy {
             Policy::Local => OnFailure::local().replicas(setup.replicas as u32),
+            Policy::CarryOver => OnFailure::local().replicas(setup.replicas as u32).carry_over(),
             Policy::Allow => OnFailure::allow(),
             Policy::Reject => OnFailure::reject(),
         };

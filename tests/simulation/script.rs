@@ -222,9 +222,7 @@ impl Dice {
             lockout: if self.one_in(8) { self.millis(&[100, 2_000]) } else { 0 },
             is_shadow: self.one_in(14),
             policy: self.pick(&[
-                Policy::Local,
-                Policy::Local,
-                Policy::Local,
+                Policy::Local, Policy::CarryOver, Policy::CarryOver,
                 Policy::Allow,
                 Policy::Reject,
             ]),

@@ -14,7 +14,7 @@ use super::history::{Backend, Counter, FaultKind, MS, Micros, Reading, SECOND, S
 use super::recorder::{now, record, sleep_until};
 use super::replica;
 use crate::backend::remote::parts::Sharing;
-use crate::backend::remote::{Disconnected, Driver, Failure, Reply, Request, Settings};
+use crate::backend::remote::{Disconnected, Driver, Failure, Reply, Reporter, Request, Settings};
 use crate::backend::store::BatchChecks;
 use crate::counter::{Check, OwnedCheck};
 use crate::{Error, Key, Limit};
@@ -208,6 +208,10 @@ impl<const IS_SERIAL: bool> Driver for FakeDriver<IS_SERIAL> {
             task.await;
             server.tasks.fetch_sub(1, SeqCst);
         });
+    }
+
+    fn reporter(&self) -> Reporter {
+        Reporter::default()
     }
 
     fn partitions(&self) -> usize {

@@ -27,11 +27,15 @@ use crate::{Limiter, LimiterBuilder, MemoryBackend};
 const DYING_DOWN: Micros = 15 * SECOND;
 
 pub(super) fn run(seed: u64) -> History {
+    run_script(Script::new(seed))
+}
+
+pub(super) fn run_script(script: Script) -> History {
     static LISTEN: Once = Once::new();
     LISTEN.call_once(|| tracing_subscriber::registry().with(Log).with(LevelFilter::INFO).init());
-    fastrand::seed(seed);
+    fastrand::seed(script.setup.start);
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_time().start_paused(true).build().unwrap().block_on(play(Script::new(seed)));
+    runtime.enable_time().start_paused(true).build().unwrap().block_on(play(script));
     recorder::end()
 }
 

@@ -21,6 +21,7 @@ mod memory;
 #[cfg(feature = "metrics")]
 mod meters;
 mod modules;
+mod outages;
 mod pace;
 mod picture;
 mod postgres;

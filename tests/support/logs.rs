@@ -42,6 +42,11 @@ impl Logs {
 
     /// The lines about the backend at this port, from this thread or the backends' own.
     pub(crate) fn backend_lines_with(&self, port: &Port, text: &str) -> usize {
+        // The reports of all backends share one thread, and a flush waits for those before it.
+        let backend = tower_quota::RedisBackend::builder(port.url()).connect_lazy().unwrap();
+        let flush = async move { tower_quota::Limiter::new(backend).flush().await };
+        let runtime = || tokio::runtime::Builder::new_current_thread().build().unwrap();
+        std::thread::spawn(move || runtime().block_on(flush)).join().unwrap().unwrap();
         let all = TEXT.with_borrow(Clone::clone).unwrap_or_default()
             + &BACKEND_TEXT.lock().unwrap()[self.backend_text_start..];
         let address = format!("127.0.0.1:{}", port.number);

@@ -11,6 +11,8 @@ pub(super) struct Budget {
     log_entries: AtomicUsize,
     max_log_entries: usize,
     evictions: AtomicU64,
+    #[cfg(feature = "metrics")]
+    reported_evictions: AtomicU64,
 }
 
 impl Budget {
@@ -21,6 +23,8 @@ impl Budget {
             log_entries: 0.into(),
             max_log_entries,
             evictions: 0.into(),
+#[cfg(feature = "metrics")]
+reported_evictions: 0.into(),
         }
     }
 
@@ -60,8 +64,19 @@ impl Budget {
 
     pub(super) fn count_eviction(&self) {
         self.evictions.fetch_add(1, Relaxed);
-        #[cfg(feature = "metrics")]
-        metrics::counter!(crate::metric::EVICTIONS).increment(1);
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(super) fn take_unreported_evictions(&self) -> u64 {
+        let evictions = self.evictions();
+        match self.reported_evictions.load(Relaxed) {
+            reported if reported >= evictions => 0,
+            _ => evictions.saturating_sub(self.reported_evictions.fetch_max(evictions, Relaxed)),
+        }
+    }
+
+    pub(super) fn max_keys(&self) -> usize {
+        self.max_keys
     }
 
     pub(super) fn evictions(&self) -> u64 {

@@ -11,7 +11,7 @@ use super::shards::{HigherShards, Shards};
 use super::storage::Step;
 use crate::backend::room::RoomListeners;
 use crate::clock::{Clock, Micros};
-use crate::counter::{Check, Status, Statuses};
+use crate::counter::{Check, Share, Status, Statuses};
 use crate::identity::Fingerprint;
 use crate::quota::Algorithm;
 
@@ -62,6 +62,10 @@ impl MemoryCounters {
 
     pub(crate) fn len(&self) -> usize {
         self.budget.keys()
+    }
+
+    pub(crate) fn max_keys(&self) -> usize {
+        self.budget.max_keys()
     }
 
     pub(crate) fn evictions(&self) -> u64 {
@@ -130,6 +134,15 @@ impl MemoryCounters {
         }
     }
 
+    /// Sets the check's counter to a share of one that another backend keeps.
+    pub(crate) fn remember(&self, check: &Check<'_>, share: &Share) {
+        let mut shard = self.shards.lock(self.shards.index_of(check.counter()));
+        let now = self.clock.steady_now();
+        let newcomer = shard.remember(check, share, now, &self.budget);
+        drop(shard);
+        newcomer.into_iter().for_each(|newcomer| self.make_room_for(newcomer, now));
+    }
+
     /// Counts units in flight that were admitted elsewhere, and returns their generation.
     pub(crate) fn hold(&self, counter: Fingerprint, units: u64) -> u32 {
         self.shards.lock(self.shards.index_of(counter)).holds.take(counter, units).grant.generation
@@ -143,6 +156,15 @@ impl MemoryCounters {
     /// Counts a new counter against the cap, evicting another if it must. It may lock any shard.
     #[inline(never)]
     fn make_room_for(&self, newcomer: Newcomer, now: Micros) {
+        self.count_against_cap(newcomer, now);
+        // Here, since the recorder is the application's code, and must not run under a shard's lock.
+        #[cfg(feature = "metrics")]
+        if let evictions @ 1.. = self.budget.take_unreported_evictions() {
+            metrics::counter!(crate::metric::EVICTIONS).increment(evictions);
+        }
+    }
+
+    fn count_against_cap(&self, newcomer: Newcomer, now: Micros) {
         let Self { shards, budget, probation, .. } = self;
         let graduate = newcomer.mark.and_then(|_| {
             let mut probation = probation.lock().unwrap_or_else(PoisonError::into_inner);

@@ -9,7 +9,7 @@ use super::slot::Slot;
 use super::storage::{Step, Storage};
 use super::table::Table;
 use crate::clock::Micros;
-use crate::counter::{Check, Effect, InFlight, Op, Status};
+use crate::counter::{Check, Effect, InFlight, Op, Share, Status};
 
 /// The counters that a request has stored. Each must be counted against the cap, once no lock is held.
 pub(super) type Newcomers = Option<SmallVec<[Newcomer; 4]>>;
@@ -102,6 +102,30 @@ impl Shard {
         };
         let wait_millis = check.limit.in_flight_wait_millis;
         status.answer_in_flight(status.fits, InFlight { wait_millis, ..usage });
+    }
+
+    /// Sets the check's counter to a share of another. Returns it if it is new.
+    pub(super) fn remember(
+        &mut self,
+        check: &Check<'_>,
+        share: &Share,
+        now: Micros,
+        budget: &Budget,
+    ) -> Option<Newcomer> {
+        let (counter, quota) = (check.counter(), check.quota());
+        if let Some(position) = self.table.find(counter) {
+            self.storage.remember(&mut self.table.slots[position], share, quota, now, budget);
+            return None;
+        }
+        let mut slot = self.storage.new_slot(counter, quota, now);
+        self.storage.remember(&mut slot, share, quota, now, budget);
+        if self.storage.has_expired(&slot, now) {
+            self.storage.vacate(slot, budget);
+            return None;
+        }
+        let newcomer = Newcomer::new(counter, budget);
+        self.insert(Slot { newcomer_mark: newcomer.mark, ..slot }, now, budget);
+        Some(newcomer)
     }
 
     #[inline(never)]

@@ -9,7 +9,7 @@ use super::quotas::Quotas;
 use super::slot::{Extension, Rest, Slot};
 use crate::clock::Micros;
 use crate::counter::{CalendarWindow, FixedWindow, SlidingLog, SlidingWindow, TokenBucket};
-use crate::counter::{Chargeable, Check, Counter, Effect, Op, Status, Worth};
+use crate::counter::{Chargeable, Check, Counter, Effect, Op, Share, Status, Worth};
 use crate::identity::Fingerprint;
 use crate::quota::{Algorithm, Quota};
 
@@ -105,6 +105,29 @@ impl Storage {
         step: Step<'_>,
     ) -> Effect {
         with_usage_type!(check.quota().algorithm, U => self.apply_as::<U>(slot, check, status, step))
+    }
+
+    /// Sets the counter to a share of another. It is under `quota` from then on.
+    pub(super) fn remember(
+        &mut self,
+        slot: &mut Slot,
+        share: &Share,
+        quota: &Quota,
+        now: Micros,
+        budget: &Budget,
+    ) {
+        let extension = self.extension(slot);
+        with_usage_type!(quota.algorithm, U => {
+            let mut counter = self.load::<U>(slot, &extension);
+            let log_entries = counter.usage.before_change(budget);
+            counter.become_share(share, quota, now);
+            budget.log_resized(log_entries, counter.usage.log_entries());
+            self.store(slot, &counter, extension.quota, quota.period);
+            counter.usage.put_back(slot, self);
+        });
+        if !self.quotas[extension.quota].has_amounts_of(quota) {
+            self.change_quota(slot, quota);
+        }
     }
 
     /// What forgetting the counter would give away. `None` if it has expired.

@@ -22,6 +22,8 @@ pub(crate) type Settling = Shared<Pending>;
 pub(crate) enum Failure {
     /// A call or a connection failed. The request may have run.
     Down(Error),
+    /// The request did not run, because the backend failed before it came to it.
+    Unreachable(Error),
     /// The breaker is open, so the request was not sent.
     OutOfUse(Error),
     /// The backend is well, but has more work than it can do in time. Clients can cause this.
@@ -31,9 +33,10 @@ pub(crate) enum Failure {
 /// Who asks for a decision. The default is a request that does not wait.
 #[derive(Clone, Default)]
 pub(crate) struct Asker {
-    /// Whether it asks again after a failure, so that what a late reply has charged must go back.
+    /// Whether it asks again after a failure, so that what a late reply has reserved must go back, and a
+    /// charge that was never sent need not be kept for it.
     pub(crate) asks_again: bool,
-    /// Given by a waiter whose turn it is. It goes behind new requests, and this is dropped as it is
+    /// Given by a waiter whose turn it is, or for a debt. It goes behind new requests, and this is dropped as it is
     /// answered, which its queue can see even if nobody polls the waiter.
     pub(crate) turn: Option<Arc<()>>,
 }
@@ -57,7 +60,7 @@ impl Failure {
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Down(error) | Failure::OutOfUse(error) => error,
+            Failure::Down(error) | Failure::Unreachable(error) | Failure::OutOfUse(error) => error,
             Failure::Overloaded { .. } => {
                 Error::unavailable("the backend has more work than it can do in time")
             }
@@ -96,7 +99,8 @@ pub(crate) fn refund<'a>(check: Check<'a>, answer: &Answer) -> Option<Check<'a>>
 /// What to give back when nobody is left to take the answers. A plain check stays charged, as it
 /// would have, but a reservation's caller will never see the receipts that it is to be settled by.
 pub(crate) fn refunds_if_cancelled<'a>(checks: &[Check<'a>], answers: &[Answer]) -> Vec<Check<'a>> {
-    if is_refused(answers) || !checks.iter().any(|check| check.wants_receipt) {
+    if is_refused(answers) || !checks.iter().any(|check| check.wants_receipt && check.op.need() > 0)
+    {
         return Vec::new();
     }
     checks.iter().zip(answers).filter_map(|(&check, answer)| refund(check, answer)).collect()

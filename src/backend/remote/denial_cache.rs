@@ -18,11 +18,13 @@ const COUNTERS: usize = 16_384;
 const CHECKS_PER_COUNTER: usize = 4;
 /// A write to any counter of its stripe keeps a denial that is on its way from being remembered.
 const STRIPES: usize = 1 << 14;
+const FREEING: u32 = 1 << 16;
 
-pub(super) struct DenialCache {
+pub(crate) struct DenialCache {
     /// The latest first.
     counters: Cache<Fingerprint, Arc<[Remembered]>>,
-    /// How often this process has written to the counters of each stripe.
+    /// How often this process has written to the counters of each stripe. A write that can make room
+    /// counts as [`FREEING`], so that the high half counts those.
     writes: Box<[AtomicU32]>,
 }
 
@@ -38,6 +40,8 @@ struct Remembered {
     /// From `asked_at`, how long asking again would get the same verdict and start no lockout.
     unchanged_for: Micros,
     is_being_refreshed: Arc<AtomicBool>,
+    /// Whether a write has changed its numbers. It then only shows, in an outage, that there is no room.
+    is_outdated: Arc<AtomicBool>,
 }
 
 /// How things stood before the backend was asked.
@@ -65,7 +69,9 @@ impl DenialCache {
         let mut due_for_refresh = None;
         for check in checks {
             let known = self.counters.get(&check.counter())?;
-            let known = known.iter().find(|known| known.answers(check))?;
+            let known = known
+                .iter()
+                .find(|known| known.answers(check) && !known.is_outdated.load(SeqCst))?;
             let age = known.age(now).filter(|&age| age < at_most.min(known.unchanged_for))?;
             if age >= refresh_after {
                 due_for_refresh.get_or_insert_with(|| known.is_being_refreshed.clone());
@@ -76,13 +82,18 @@ impl DenialCache {
         (!must_ask).then_some(())
     }
 
-    /// What did not fit, more does not fit either.
+    /// A denial also answers any larger cost under its quota, and a lockout answers every cost.
     pub(super) fn standing_denial(&self, check: &Check<'_>, now: Micros) -> Option<Status> {
+        let need =
+            Some(check.op.need()).filter(|need| (1..=check.quota().capacity).contains(need))?;
         let stands = |known: &&Remembered| {
-            let lasts = known.status.verdict().wait().unwrap_or(Micros::MAX);
-            !known.status.fits
-                && known.status.quota == *check.quota()
-                && known.op.need() <= check.op.need()
+            let Remembered { op, status, .. } = known;
+            let is_spent =
+                status.quota == *check.quota() && op.need() <= need && !status.quota.is_in_flight();
+            let lasts =
+                if is_spent { status.verdict().wait().unwrap_or(0) } else { status.locked_for() };
+            !status.fits
+                && op.need() <= status.quota.capacity
                 && known.age(now).is_some_and(|age| age < lasts)
         };
         let known = self.counters.get(&check.counter())?;
@@ -93,8 +104,10 @@ impl DenialCache {
 
     pub(super) fn before_asking(&self, checks: &[Check<'_>], now: Micros) -> Before {
         // Now too, because a caller may leave before the answer.
-        let is_unconditional = |check: &&Check<'_>| writes_even_if_refused(check.op);
-        checks.iter().filter(is_unconditional).for_each(|check| self.forget(check.counter()));
+        checks
+            .iter()
+            .filter(|check| writes_even_if_refused(check.op))
+            .for_each(|it| self.wrote(it));
         let writes = checks.iter().map(|check| self.stripe(check.counter()).load(SeqCst));
         Before { asked_at: now, writes: writes.collect() }
     }
@@ -116,14 +129,23 @@ impl DenialCache {
                 // A slot may come free at any moment.
                 Ok(status) if !status.fits && status.quota.is_in_flight() => {
                     self.forget(check.counter());
+                    if status.locked_for() > 0 {
+                        let known = Remembered::new(check, *status, before.asked_at, clock.now());
+                        known.is_outdated.store(true, SeqCst);
+                        self.counters.insert(check.counter(), [known].into());
+                    }
                 }
                 // A peek is asked in order to learn the present state.
                 Ok(status) if is_refused && matches!(check.op, Op::Take { .. }) => {
                     let known = Remembered::new(check, *status, before.asked_at, clock.now());
                     self.remember(check.counter(), known, writes);
                 }
-                Ok(status) if has_written(status) => self.forget(check.counter()),
-                _ if writes_even_if_refused(check.op) => self.forget(check.counter()),
+                // Another replica has made room, or time has.
+                Ok(status) if status.fits && self.standing_denial(check, before.asked_at).is_some() => {
+                    self.forget(check.counter());
+                }
+                Ok(status) if has_written(status) => self.outdate(check.counter()),
+                _ if writes_even_if_refused(check.op) => self.wrote(check),
                 _ => {}
             }
         }
@@ -135,19 +157,38 @@ impl DenialCache {
         let is_kept =
             |known: &&Remembered| known.op != latest.op && latest.status.locked_for() == 0;
         let kept = earlier.iter().filter(is_kept).take(CHECKS_PER_COUNTER - 1);
-        let is_overtaken = || self.stripe(counter).load(SeqCst) != writes_before;
-        if !is_overtaken() {
+        let (writes, is_outdated) =
+            (|| self.stripe(counter).load(SeqCst), latest.is_outdated.clone());
+        let may_have_room = || writes() / FREEING != writes_before / FREEING;
+        if !may_have_room() {
+            is_outdated.store(writes() != writes_before, SeqCst);
             self.counters.insert(counter, [&latest].into_iter().chain(kept).cloned().collect());
             // A write may have come between the look and the insertion.
-            if is_overtaken() {
+            is_outdated.fetch_or(writes() != writes_before, SeqCst);
+            if may_have_room() {
                 self.counters.remove(&counter);
             }
         }
     }
 
-    /// Voids what is known of the counter, and every answer about it that is on its way.
-    pub(super) fn forget(&self, counter: Fingerprint) {
+    /// Notes a write that has been carried out, or may have been.
+    pub(crate) fn wrote(&self, check: &Check<'_>) {
+        match check.op {
+            Op::Refund { .. } | Op::Reset => self.forget(check.counter()),
+            _ => self.outdate(check.counter()),
+        }
+    }
+
+    /// Stops repeating what is known of the counter, and every answer about it that is on its way.
+    pub(super) fn outdate(&self, counter: Fingerprint) {
         self.stripe(counter).fetch_add(1, SeqCst);
+        let known = self.counters.peek(&counter);
+        known.iter().flat_map(|it| it.iter()).for_each(|it| it.is_outdated.store(true, SeqCst));
+    }
+
+    /// Voids them, since the counter may have room.
+    fn forget(&self, counter: Fingerprint) {
+        self.stripe(counter).fetch_add(FREEING, SeqCst);
         self.counters.remove(&counter);
     }
 
@@ -172,7 +213,16 @@ impl Remembered {
             _ => Micros::MAX,
         };
         let (op, lockout, is_being_refreshed) = (check.op, check.lockout(), Arc::default());
-        Self { op, lockout, status, asked_at, received_at, unchanged_for, is_being_refreshed }
+        Self {
+            op,
+            lockout,
+            status,
+            asked_at,
+            received_at,
+            unchanged_for,
+            is_being_refreshed,
+            is_outdated: Arc::default(),
+        }
     }
 
     fn answers(&self, check: &Check<'_>) -> bool {

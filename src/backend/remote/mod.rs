@@ -4,14 +4,17 @@
 //! The usual transport is the `pipeline`, which sends batches through the backend's driver.
 
 pub(crate) mod answer;
+mod debts;
 mod denial_cache;
 mod flush;
 mod leases;
 mod monitor;
 mod pipeline;
 mod records;
+mod reporter;
 mod settings;
 mod stored_key;
+mod write_back;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -25,6 +28,7 @@ pub(crate) use pipeline::parts;
 pub(crate) use pipeline::runtime;
 pub(crate) use pipeline::{Disconnected, Driver, Pipeline, Reply, Request};
 pub(crate) use records::Records;
+pub(crate) use reporter::Reporter;
 pub(crate) use settings::{Settings, shared_options};
 pub(crate) use stored_key::stored_key;
 
@@ -32,6 +36,9 @@ use super::room::RoomListeners;
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, Status, Statuses};
 use crate::error::Error;
+
+/// Its sender is dropped when the probes have ended.
+pub(crate) type Recovery = tokio::sync::oneshot::Receiver<()>;
 
 /// Carries checks to a backend. No method waits, and none needs a runtime.
 pub(crate) trait Transport: fmt::Debug + Send + Sync {
@@ -43,6 +50,12 @@ pub(crate) trait Transport: fmt::Debug + Send + Sync {
 
     /// Why the backend, or a part of it, is out of use.
     fn outage(&self) -> Option<Error>;
+
+    /// The settlements that wait to be sent.
+    fn backlog(&self) -> usize;
+
+    /// Probes what is out of use, and ends soon. It fails if nothing can ever be sent again.
+    fn recover(&self) -> Result<Recovery, Error>;
 
     /// How many decisions one caller may have under way, to use the distance and shed none.
     fn useful_concurrency(&self) -> usize;
@@ -91,12 +104,14 @@ impl RemoteCounters {
 
     /// Asks the backend. If this is dropped, a reservation is given back and a charge still lands.
     pub(crate) async fn decide(&self, checks: &[Check<'_>], asker: Asker) -> Answers {
-        let denials = &self.0.records().denials;
+        self.write_back_before(checks);
+        let (denials, is_turn) = (&self.0.records().denials, asker.turn.is_some());
         let before = denials.before_asking(checks, self.clock().now());
         let mut asking = Asking { remote: self, checks, pending: self.0.decide(checks, asker) };
         let answers = (&mut asking.pending).await;
         let answers = answers.unwrap_or_else(|_| Failure::unanswered().for_each_of(checks.len()));
         denials.learn(before, checks, &answers, self.clock());
+        self.monitor().request_ended(&answers, is_turn);
         answers
     }
 
@@ -105,7 +120,7 @@ impl RemoteCounters {
         &self,
         check: Check<'_>,
     ) -> impl Future<Output = Answer> + Send + Sync + use<> {
-        self.0.records().denials.forget(check.counter());
+        self.0.records().denials.outdate(check.counter());
         answer::settled(self.0.settle(check))
     }
 
@@ -113,14 +128,36 @@ impl RemoteCounters {
     pub(crate) async fn flush(&self) -> Result<(), Error> {
         let Records { unflushed, monitor, .. } = self.0.records();
         let lost_before = monitor.lost_settlements();
-        let released = self.flush_leases().await;
+        let _it_only_ends = self.0.recover()?.await;
+        let (released, written) = (self.flush_leases().await, self.write_back().await);
         unflushed.wait().await;
-        released?;
+        // What was under way may have been put back, for an outage that began meanwhile.
+        let rewritten = if written.is_ok() { self.write_back().await } else { written };
+        unflushed.wait().await;
+        self.wait_for_reports().await;
+        let stranded = self.0.outage().filter(|_| self.0.backlog() > 0);
+        released.and(rewritten).and(stranded.map_or(Ok(()), Err))?;
         monitor.last_loss().filter(|_| monitor.lost_settlements() > lost_before).map_or(Ok(()), Err)
     }
 
-    pub(crate) fn outage(&self) -> Option<Error> {
-        self.0.outage()
+    /// So that a process which then exits, or is frozen, has logged what it knows.
+    async fn wait_for_reports(&self) {
+        /// A log writer that takes longer is blocked.
+        const LONGEST: Duration = Duration::from_millis(100);
+
+        let Some(reported) = self.monitor().reporter.backlog_ends() else { return };
+        let (waiting, waited) = tokio::sync::oneshot::channel::<()>();
+        self.0.spawn(Box::pin(async { drop((tokio::time::timeout(LONGEST, reported).await, waiting)) }));
+        let _it_only_ends = waited.await;
+    }
+
+    /// Why the failure policy is deciding requests, other than for an overload.
+    pub(crate) fn trouble(&self) -> Option<Error> {
+        self.0.outage().or_else(|| self.monitor().failing_calls())
+    }
+
+    pub(crate) fn pending_settlements(&self) -> usize {
+        self.0.backlog() + self.0.records().debts.len()
     }
 
     pub(crate) fn useful_concurrency(&self) -> usize {

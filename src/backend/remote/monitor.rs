@@ -1,63 +1,126 @@
-//! Tells the log, the metrics and `health` about outages, overload and lost settlements.
+//! Tells the log, the metrics and `health` about outages, failed calls, overload and settlements.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use super::answer::{Answer, Failure};
+use super::reporter::Reporter;
 use crate::clock::Instant;
 use crate::error::Error;
+#[cfg(feature = "metrics")]
+use crate::metric;
 
-/// A backend counts as overloaded for this long after it last shed a request.
-const OVERLOADED_FOR: Duration = Duration::from_secs(1);
+/// `health` shows an overload, or failing calls, for this long after the last request that met them.
+const SHOWN_FOR: Duration = Duration::from_secs(1);
 /// Trouble that comes back sooner than this is not logged again.
 const CALM: Duration = Duration::from_secs(10);
+/// A lost packet fails a request or two. This many, with no calm between them, are trouble.
+const FAILURES_TO_SHOW: u64 = 4;
 
 #[derive(Debug)]
 pub(crate) struct Monitor {
-    backend: String,
+    backend: Arc<str>,
     history: Mutex<History>,
+    pub(super) reporter: Reporter,
+    #[cfg(feature = "metrics")]
+    unreported: Arc<Unreported>,
 }
 
 #[derive(Debug, Default)]
 struct History {
     partitions_out_of_use: usize,
-    last_shed: Option<Instant>,
+    shedding: Spell,
+    failing: Spell,
+    last_failure: Option<Error>,
+    losing: Spell,
     lost_settlements: u64,
-    last_loss: Option<(Instant, Error)>,
+    last_loss: Option<Error>,
 }
 
+/// Events of one kind, with no calm between them.
+#[derive(Debug, Default)]
+struct Spell {
+    events: u64,
+    last: Option<Instant>,
+}
+
+impl Spell {
+    /// Returns how many there have been.
+    fn add(&mut self) -> u64 {
+        let goes_on = self.last.replace(Instant::now()).is_some_and(|last| last.elapsed() <= CALM);
+        self.events = if goes_on { self.events + 1 } else { 1 };
+        self.events
+    }
+
+    fn is_recent(&self) -> bool {
+        self.last.is_some_and(|last| last.elapsed() < SHOWN_FOR)
+    }
+}
+
+/// Losses come by the thousand, so one report carries all that have gathered.
+#[cfg(feature = "metrics")]
+type Unreported = std::sync::atomic::AtomicU64;
+
 impl Monitor {
-    pub(super) fn new(backend: String) -> Self {
-        Self { backend, history: Mutex::default() }
+    pub(super) fn new(backend: String, reporter: Reporter) -> Self {
+        Self {
+            backend: backend.into(),
+            history: Mutex::default(),
+reporter,
+            #[cfg(feature = "metrics")]
+            unreported: Arc::default(),
+        }
     }
 
     pub(super) fn outage_began(&self, error: &Error) {
-        let mut history = self.history();
-        history.partitions_out_of_use += 1;
-        let is_first = history.partitions_out_of_use == 1;
-        drop(history);
-        if is_first {
-            let backend = &self.backend;
-            tracing::warn!(target: "tower_quota", %error, "{backend} is out of use, and the failure policy decides");
+        if self.change(|history| {
+            history.partitions_out_of_use += 1;
+            history.partitions_out_of_use == 1
+        }) {
+            self.warn("is out of use, and the failure policy decides", error.clone());
         }
     }
 
     pub(super) fn outage_ended(&self) {
-        let mut history = self.history();
-        history.partitions_out_of_use -= 1;
-        let was_last = history.partitions_out_of_use == 0;
-        drop(history);
-        if was_last {
-            tracing::info!(target: "tower_quota", "decisions are back on {}", self.backend);
+        if self.change(|history| {
+            history.partitions_out_of_use -= 1;
+            // The calls that opened the breaker are explained, and over.
+            history.failing = Spell::default();
+            history.partitions_out_of_use == 0
+        }) {
+            let backend = self.backend.clone();
+            self.reporter.report(
+                move || tracing::info!(target: "tower_quota", "decisions are back on {backend}"),
+            );
         }
     }
 
-    pub(super) fn request_shed(&self) {
-        let previous = self.history().last_shed.replace(Instant::now());
+    /// Notes why a request got no answer, unless the reason is an outage, which is known already.
+    pub(super) fn request_ended(&self, answers: &[Answer], is_waiters_turn: bool) {
+        match answers.iter().find_map(|answer| answer.as_ref().err()) {
+            Some(Failure::Down(error) | Failure::Unreachable(error)) => self.request_failed(error),
+            // A waiter only asks again.
+            Some(Failure::Overloaded { .. }) if !is_waiters_turn => self.request_shed(),
+            _ => {}
+        }
+    }
+
+    fn request_failed(&self, error: &Error) {
+        if self.change(|history| {
+            history.last_failure = Some(error.clone());
+            history.partitions_out_of_use == 0 && history.failing.add() == FAILURES_TO_SHOW
+        }) {
+            self.warn("is failing some calls, and the failure policy decides those", error.clone());
+        }
+    }
+
+    fn request_shed(&self) {
+        let is_first = self.change(|history| history.shedding.add() == 1);
         #[cfg(feature = "metrics")]
-        metrics::counter!(crate::metric::SHED).increment(1);
-        if previous.is_none_or(|shed| shed.elapsed() > CALM) {
-            let backend = &self.backend;
-            tracing::warn!(target: "tower_quota", "{backend} is overloaded, and the excess is limited locally or rejected");
+        metrics::counter!(metric::SHED).increment(1);
+        if is_first {
+            let backend = self.backend.clone();
+            self.reporter.report(move || tracing::warn!(target: "tower_quota", "{backend} is overloaded, and the excess is limited locally or rejected"));
         }
     }
 
@@ -65,20 +128,38 @@ impl Monitor {
         if count == 0 {
             return;
         }
-        let mut history = self.history();
-        history.lost_settlements += count;
-        let previous = history.last_loss.replace((Instant::now(), error.clone()));
-        drop(history);
+        let is_first = self.change(|history| {
+            history.lost_settlements += count;
+            history.last_loss = Some(error.clone());
+            history.losing.add() == 1
+        });
         #[cfg(feature = "metrics")]
-        metrics::counter!(crate::metric::LOST_SETTLEMENTS).increment(count);
-        if previous.is_none_or(|(lost, _)| lost.elapsed() > CALM) {
-            let backend = &self.backend;
-            tracing::warn!(target: "tower_quota", %error, "settlements for {backend} are being lost");
+        {
+            use std::sync::atomic::Ordering::SeqCst;
+            let unreported = self.unreported.clone();
+            if unreported.fetch_add(count, SeqCst) == 0 {
+                self.reporter.report(move || {
+                    let lost = unreported.swap(0, SeqCst);
+                    metrics::counter!(metric::LOST_SETTLEMENTS).increment(lost);
+                });
+            }
+        }
+        if is_first {
+            let backend = self.backend.clone();
+            self.reporter.report(
+                move || tracing::warn!(target: "tower_quota", %error, "settlements for {backend} are being lost"),
+            );
         }
     }
 
+    /// The last error, while calls keep failing without the breaker opening.
+    pub(super) fn failing_calls(&self) -> Option<Error> {
+        let History { failing, last_failure, .. } = &*self.history();
+        last_failure.clone().filter(|_| failing.events >= FAILURES_TO_SHOW && failing.is_recent())
+    }
+
     pub(crate) fn is_overloaded(&self) -> bool {
-        self.history().last_shed.is_some_and(|shed| shed.elapsed() < OVERLOADED_FOR)
+        self.history().shedding.is_recent()
     }
 
     pub(crate) fn lost_settlements(&self) -> u64 {
@@ -86,10 +167,57 @@ impl Monitor {
     }
 
     pub(super) fn last_loss(&self) -> Option<Error> {
-        self.history().last_loss.as_ref().map(|(_, error)| error.clone())
+        self.history().last_loss.clone()
+    }
+
+    fn warn(&self, trouble: &'static str, error: Error) {
+        let backend = self.backend.clone();
+        self.reporter.report(move || tracing::warn!(target: "tower_quota", %error, "{backend} {trouble}"));
+    }
+
+    /// The lock is released before anything is reported.
+    fn change(&self, change: impl FnOnce(&mut History) -> bool) -> bool {
+        change(&mut self.history())
     }
 
     fn history(&self) -> MutexGuard<'_, History> {
         self.history.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// One task's part of the process's gauge of what waits to be written.
+#[cfg_attr(not(feature = "metrics"), allow(dead_code))]
+pub(super) struct PendingGauge {
+    reporter: Reporter,
+    shown: usize,
+    shown_at: Option<Instant>,
+}
+
+impl PendingGauge {
+    pub(super) fn new(monitor: &Monitor) -> Self {
+        Self { reporter: monitor.reporter.clone(), shown: 0, shown_at: None }
+    }
+
+    /// A backlog that keeps changing is shown ten times a second, and its end at once.
+    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+    pub(super) fn show(&mut self, pending: usize) {
+        #[cfg(feature = "metrics")]
+        {
+            static PENDING: metric::SharedGauge =
+                metric::SharedGauge::new(metric::PENDING_SETTLEMENTS);
+            let (shown, at) = (self.shown, self.shown_at);
+            let is_due = || pending == 0 || at.is_none_or(|at| at.elapsed() >= SHOWN_FOR / 10);
+            if pending != shown && is_due() {
+                (self.shown, self.shown_at) = (pending, Some(Instant::now()));
+                PENDING.add(pending as i64 - shown as i64);
+                self.reporter.report(|| PENDING.publish());
+            }
+        }
+    }
+}
+
+impl Drop for PendingGauge {
+    fn drop(&mut self) {
+        self.show(0);
     }
 }

@@ -4,25 +4,28 @@ use super::denial_cache::DenialCache;
 use super::flush::Unflushed;
 use super::leases::Leases;
 use super::monitor::Monitor;
+use super::write_back::SharedDebts;
 use crate::backend::room::RoomListeners;
 
 #[derive(Debug)]
 pub(crate) struct Records {
-    pub(super) denials: DenialCache,
+    pub(crate) denials: DenialCache,
     pub(super) unflushed: Unflushed,
     pub(super) leases: Leases,
+    pub(super) debts: SharedDebts,
     pub(crate) monitor: Monitor,
     pub(crate) listeners: RoomListeners,
 }
 
 impl Records {
     /// `backend` is its name in the log.
-    pub(crate) fn new(backend: String) -> Self {
-        let monitor = Monitor::new(backend);
+    pub(crate) fn new(backend: String, reporter: super::Reporter) -> Self {
+        let monitor = Monitor::new(backend, reporter);
         Self {
             denials: DenialCache::new(),
             unflushed: Unflushed::default(),
             leases: Leases::default(),
+            debts: SharedDebts::default(),
             monitor,
             listeners: RoomListeners::default(),
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::batch::Change;
 use super::checks::BatchChecks;
 use super::thread::StoreThread;
-use crate::backend::remote::{Disconnected, Driver, Failure, Reply, Request, Settings, stored_key};
+use crate::backend::remote::{Disconnected, Driver, Reply, Request, Settings, stored_key};
 use crate::clock::MINUTE;
 use crate::error::Error;
 use crate::identity::Key;
@@ -58,8 +58,7 @@ impl Driver for StoreDriver {
     async fn run(&self, _partition: usize, requests: &[Request]) -> Result<Reply, Disconnected> {
         let (keys, checks) = BatchChecks::new(requests, &self.settings);
         let reply = self.thread.update(keys, move |now, values| checks.run(now, values)).await;
-        Ok(reply.unwrap_or_else(|error| {
-            let failure = Failure::Down(error);
+        Ok(reply.unwrap_or_else(|failure| {
             let answers = requests.iter().map(|request| failure.for_each_of(request.len()));
             Reply { answers: answers.collect(), has_written: false }
         }))

@@ -13,6 +13,7 @@ use tokio::time::timeout;
 
 use super::batch::{Change, StoreBatch};
 use super::{Store, StoreError};
+use crate::backend::remote::Failure;
 use crate::clock::Micros;
 use crate::error::Error;
 
@@ -82,19 +83,24 @@ impl StoreThread {
         &self,
         keys: Vec<String>,
         work: impl Fn(Micros, &[&[u8]]) -> (Vec<Change>, T) + Send + Sync + 'static,
-    ) -> Result<T, Error> {
+    ) -> Result<T, Failure> {
         let ((batch, finding), (done, ended)) = (StoreBatch::new(keys, work), oneshot::channel());
-        let task = Task { batch, done, _turn: self.wait_for_turn().await? };
+        let task = Task { batch, done, _turn: self.wait_for_turn().await.map_err(Failure::Unreachable)? };
         let _a_refused_task_is_dropped = self.tasks.send(task);
         // The thread keeps the same limit, but cannot while the store blocks it.
-        match timeout(self.time_limit, ended).await {
-            Ok(Ok(Some(Ok(())))) => finding
-                .take()
-                .ok_or_else(|| self.failure("it never called `StoreBatch::apply`".into())),
-            Ok(Ok(Some(Err(cause)))) => Err(self.failure(cause)),
-            Ok(Err(_)) => Err(self.failure("its thread has stopped".into())),
-            Ok(Ok(None)) | Err(_) => Err(self.silence()),
-        }
+        let Ok(ending) = timeout(self.time_limit, ended).await else {
+            return Err(Failure::Down(self.silence()));
+        };
+        let found = finding.take();
+        // Without the writes that `apply` returns, the store cannot have changed anything.
+        let failure = if found.is_some() { Failure::Down } else { Failure::Unreachable };
+        Err(failure(match (ending, found) {
+            (Ok(Some(Ok(()))), Some(found)) => return Ok(found),
+            (Ok(Some(Ok(()))), None) => self.failure("it never called `StoreBatch::apply`".into()),
+            (Ok(Some(Err(cause))), _) => self.failure(cause),
+            (Ok(None), _) => self.silence(),
+            (Err(_), _) => self.failure("its thread has stopped".into()),
+        }))
     }
 
     pub(super) fn failure(&self, cause: StoreError) -> Error {

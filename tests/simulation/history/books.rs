@@ -1,6 +1,6 @@
 //! The books balance: each charge has landed once or is counted as lost, and all goes quiet.
 
-use super::{Call, Cost, Ending, History, LEDGER, Property, Verb, Violation};
+use super::{Call, Cost, Ending, History, LEDGER, Policy, Property, Verb, Violation};
 
 /// No call costs more, or is settled to more.
 const MOST_UNITS: u64 = 5;
@@ -9,7 +9,7 @@ const MOST_UNITS: u64 = 5;
 #[derive(Default)]
 struct Owed {
     certain: u64,
-    /// By a `charge` that was not confirmed.
+    /// By a `charge` that was not confirmed, or to be carried over.
     unconfirmed: u64,
     doubtful: u64,
 }
@@ -30,7 +30,10 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
             let position = call.costs.iter().position(|cost| cost.counter == counter).unwrap();
             owed.add(history, call, position);
         }
-        let (Owed { certain, unconfirmed, doubtful }, slack) = (owed, lost * MOST_UNITS);
+        // What is carried over is lost a whole counter at a time.
+        let carries_over = history.setup.limits[LEDGER].policy == Policy::CarryOver;
+        let slack = lost * if carries_over { owed.unconfirmed + owed.doubtful + MOST_UNITS } else { MOST_UNITS };
+        let Owed { certain, unconfirmed, doubtful } = owed;
         let what = format!(
             "{counter:?} has {used}, for {certain} certain, {unconfirmed} unconfirmed and \
              {doubtful} doubtful units, and {lost} lost settlements"
@@ -64,6 +67,14 @@ impl Owed {
             (Verb::Charge, _) => self.unconfirmed += units,
             (_, Some(Ending::Admitted)) if is_by_backend => {
                 self.certain += call.settlement.map_or(units, |settled| settled.units);
+            }
+            (_, Some(Ending::Admitted)) if setup.limits[LEDGER].policy == Policy::CarryOver => {
+                let kept = call.settlement.map_or(units, |settled| settled.units);
+                // An answer that took no time was never asked of the backend.
+                match call.span.from == call.span.to && setup.round_trip > 0 {
+                    true => self.unconfirmed += kept,
+                    false => self.doubtful += kept.max(units),
+                }
             }
             (_, Some(Ending::Cancelled)) if !is_given_back => self.doubtful += units,
             _ if may_lose_replies => self.doubtful += units,

@@ -140,7 +140,7 @@ fn was_denied(history: &History, call: &Call, cost: &Cost, answer: &Answer) -> b
             && earlier.answered().any(is_same)
             && !own_calls().any(|other| may_make_room(other, earlier.span.from))
     };
-    limit.policy == Policy::Local
+    matches!(limit.policy, Policy::Local | Policy::CarryOver)
         && limit.algorithm != Algorithm::InFlight
         && !history.setup.has_step_in(Span::new(0, call.span.to))
         && own_calls().any(is_denial)

@@ -29,6 +29,7 @@ pub(crate) struct Plan {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Policy {
     Local,
+    CarryOver,
     Allow,
     Reject,
 }

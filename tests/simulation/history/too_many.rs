@@ -37,7 +37,9 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
             let (limit, plan) = (history.limit(cost), history.plan(cost));
             let (budget, plan) = match (answer.is_by_policy, limit.policy) {
                 (false, _) => (Budget::Backend, plan),
-                (true, Policy::Local) => (Budget::Fallback(call.replica), share(plan, history)),
+                // At midnight its hourly bucket takes over from what it remembered.
+(true, Policy::CarryOver) if limit.algorithm == Algorithm::CalendarDay => continue,
+(true, Policy::Local | Policy::CarryOver) => (Budget::Fallback(call.replica), share(plan, history)),
                 (true, Policy::Allow) => continue,
                 (true, Policy::Reject) => {
                     let what = "a policy of rejecting admitted it".into();
@@ -77,10 +79,20 @@ fn check_budget(
         Some(Ending::Done) => call.span,
         _ => Span::new(call.span.from, call.span.to.saturating_add(LATE_RESET)),
     };
-    let resets: Vec<_> =
+    let mut resets: Vec<_> =
         history.calls_on(counter).filter(|it| it.verb == Verb::Reset).map(reset_span).collect();
     let mut limit = history.setup.limits[counter.limit].clone();
     if budget != Budget::Backend {
+        // Under `carry_over` a fallback admits at most its share between two answers of the backend's,
+        // however long ago the first was, and whether or not other replicas are cut off too.
+        let may_have_heard = |call: &&Call| {
+            let is_all_by_policy = !call.answers.is_empty() && call.answers.iter().all(|it| it.is_by_policy);
+            Budget::Fallback(call.replica) == budget && (call.max_wait() > 0 || !is_all_by_policy)
+        };
+        if limit.policy == Policy::CarryOver && limit.algorithm != Algorithm::InFlight {
+            let answered = history.calls_on(counter).filter(may_have_heard);
+            resets.extend(answered.map(|call| call.span));
+        }
         limit.plans.iter_mut().for_each(|plan| *plan = share(*plan, history));
         if limit.algorithm == Algorithm::CalendarDay {
             limit.algorithm = Algorithm::Bucket;

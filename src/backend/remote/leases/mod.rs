@@ -15,6 +15,7 @@ use ledger::Ledger;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
+use super::pipeline::restarting;
 use super::{Answer, RemoteCounters, answer};
 use crate::clock::{self, Micros};
 use crate::counter::{Check, Checks, Grant, InFlight, Lease, OwnedCheck, Status, admits};
@@ -164,7 +165,8 @@ impl RemoteCounters {
             Some(length) => {
                 ledger.is_kept = true;
                 drop(ledger);
-                self.0.spawn(keeper::keep(self.clone(), length).boxed());
+                let this = self.clone();
+                self.0.spawn(restarting(move || keeper::keep(this.clone(), length)).boxed());
             }
             None => {
                 let due: Vec<_> = std::iter::from_fn(|| ledger.next_due(ENDLESS)).collect();

@@ -64,15 +64,21 @@ impl Breaker {
         if let State::AwaitingProbe { at } = self.state { Some(at) } else { None }
     }
 
-    /// Starts to connect or to probe, if that is due.
-    pub(super) fn attempt(&mut self, driver: &Arc<impl Driver>, partition: usize, has_work: bool) {
+    /// Starts to connect or to probe, if that is due or `is_urgent`.
+    pub(super) fn attempt(
+        &mut self,
+        driver: &Arc<impl Driver>,
+        partition: usize,
+        has_work: bool,
+        is_urgent: bool,
+    ) {
         match self.state {
             State::Disconnected if has_work => {
                 let driver = driver.clone();
                 self.state =
                     State::Connecting(async move { driver.connect(partition).await }.boxed());
             }
-            State::AwaitingProbe { at } if at <= Instant::now() => {
+            State::AwaitingProbe { at } if is_urgent || at <= Instant::now() => {
                 let driver = driver.clone();
                 let probe = async move { driver.probe(partition).await }.boxed();
                 self.state = State::Probing { since: Instant::now(), probe };

@@ -10,7 +10,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::driver::{Disconnected, Driver, Reply, Request};
 use super::job::{Caller, Job, JobKind};
-use crate::backend::remote::{Failure, Records};
+use crate::backend::remote::Failure;
 use crate::clock::Instant;
 
 /// A call outlasts its callers' deadline by this, because a backend that stalls may drop the commands
@@ -109,7 +109,7 @@ impl Calls {
     }
 
     /// Fails the callers whose time is up. Their calls go on.
-    pub(super) fn expire(&mut self, now: Instant, failure: &Failure, records: &Records) {
+    pub(super) fn expire(&mut self, now: Instant, failure: &Failure) {
         let due =
             self.calls.iter_mut().filter(|(call, _)| call.expires.is_some_and(|at| at <= now));
         for (call, callers) in due {
@@ -117,7 +117,7 @@ impl Calls {
             for caller in callers.iter_mut().filter(|caller| caller.is_waiting()) {
                 let expires = waiting_since(caller, call.sent) + self.deadline;
                 if expires <= now {
-                    caller.fail(failure, records);
+                    caller.fail(failure);
                 } else {
                     call.expires = Some(call.expires.map_or(expires, |first| first.min(expires)));
                 }

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use smallvec::SmallVec;
 
 use super::parts::Sharing;
-use crate::backend::remote::{Answers, Settings};
+use crate::backend::remote::{Answers, Reporter, Settings};
 use crate::counter::OwnedCheck;
 use crate::error::Error;
 use crate::identity::Key;
@@ -42,6 +42,10 @@ pub(crate) trait Driver: fmt::Display + Send + Sync + 'static {
     /// Starts one of the backend's tasks.
     fn spawn(&self, task: BoxFuture<'static, ()>) {
         super::thread::spawn(task);
+    }
+
+    fn reporter(&self) -> Reporter {
+        super::reporter()
     }
 
     /// How many partitions are known.

@@ -44,7 +44,7 @@ impl Job {
         submitted: Instant,
         records: &Records,
     ) -> (Self, Pending) {
-        let outlives_its_caller = |check: &Check<'_>| check.wants_receipt || is_charge(check.op);
+        let outlives_its_caller = |check: &Check<'_>| check.wants_receipt || check.op.is_charge();
         let guard = checks.iter().any(outlives_its_caller).then(|| records.unflushed.guard());
         let kind = if asker.turn.is_some() { JobKind::Turn } else { JobKind::Decision };
         Self::new(checks, kind, asker, submitted, guard)
@@ -91,7 +91,11 @@ impl Job {
 
     /// Whether it is one unconditional charge.
     pub(super) fn is_charge(&self) -> bool {
-        matches!(&self.request[..], [check] if is_charge(check.op))
+        matches!(&self.request[..], [check] if check.op.is_charge())
+    }
+
+    fn is_kept_if_unsent(&self) -> bool {
+        self.is_charge() && !self.caller.asker.asks_again
     }
 
     /// Whether its caller has left, and it need not be sent.
@@ -103,14 +107,18 @@ impl Job {
     /// given it up to ask again.
     #[must_use]
     pub(super) fn finish(mut self, answers: Answers, records: &Records) -> Vec<Job> {
-        if let JobKind::Settlement { count, voids_denials } = self.caller.kind {
-            // A check may have overtaken the settlement, and been denied.
-            if voids_denials {
-                records.denials.forget(self.request[0].as_check().counter());
-            }
-            if let Some(Err(failure)) = answers.first() {
-                records.monitor.settlements_lost(count, failure.clone().into());
-            }
+        let settlements = match self.caller.kind {
+            JobKind::Settlement { count, .. } => count,
+            _ => self.is_kept_if_unsent().into(),
+        };
+        match &answers[..] {
+            [Err(failure @ Failure::Unreachable(_))] => return self.refuse(failure, records).into_iter().collect(),
+            [Err(failure)] => records.monitor.settlements_lost(settlements, failure.clone().into()),
+            _ => {}
+        }
+        // A check may have overtaken the settlement, and been denied.
+        if let JobKind::Settlement { voids_denials: true, .. } = self.caller.kind {
+            records.denials.wrote(&self.request[0].as_check());
         }
         records.listeners.ran(&self.request[0].as_check());
         let unread = match self.caller.sender.take() {
@@ -122,17 +130,42 @@ impl Job {
         refunds.map(|refund| self.followed_by(refund)).collect()
     }
 
-    /// Ends a job that was never sent. A charge whose caller has left comes back as a settlement,
-    /// since no fallback will count it.
+    /// Ends a job that was never sent. A charge comes back as a settlement, to be sent when the backend
+    /// can take it, unless the settlements' own queue has refused it.
     #[must_use]
     pub(super) fn refuse(mut self, failure: &Failure, records: &Records) -> Option<Job> {
-        if let JobKind::Settlement { count, .. } = self.caller.kind {
-            records.monitor.settlements_lost(count, failure.clone().into());
-        } else if self.caller.has_left() {
-            return self.is_charge().then(|| self.followed_by(self.request[0].as_check()));
-        }
-        self.caller.fail(failure, records);
-        None
+        let kept = match self.caller.kind {
+            JobKind::Settlement { .. } if self.is_charge() && matches!(failure, Failure::Unreachable(_)) => {
+                self.caller.fail(failure);
+                return Some(self);
+            }
+            JobKind::Settlement { count, .. } => {
+                records.monitor.settlements_lost(count, failure.clone().into());
+                None
+            }
+            _ if self.is_kept_if_unsent() => {
+                Some(self.followed_by(self.request[0].as_check()))
+            }
+            _ => None,
+        };
+        self.caller.fail(failure);
+        kept
+    }
+
+    /// Tells the caller of a charge that it has not landed, and lets it wait out an outage, in which it
+    /// holds up no flush.
+    pub(super) fn park(&mut self, failure: &Failure) {
+        self.caller.fail(failure);
+        self.caller.flush_guard = None;
+    }
+
+    pub(super) fn unpark(&mut self, records: &Records) {
+        self.caller.flush_guard = Some(records.unflushed.guard());
+    }
+
+    /// Whether it renews a lease on units that are held.
+    pub(super) fn is_renewal(&self) -> bool {
+        self.request[0].lease.as_ref().is_some_and(|lease| lease.taken > lease.released)
     }
 
     fn followed_by(&self, check: Check<'_>) -> Job {
@@ -151,17 +184,10 @@ impl Caller {
     }
 
     /// Tells the caller, if it is still there, not to wait any longer.
-    pub(super) fn fail(&mut self, failure: &Failure, records: &Records) {
+    pub(super) fn fail(&mut self, failure: &Failure) {
         if let Some(sender) = self.sender.take_if(|sender| !sender.is_closed()) {
             self.asker.turn = None;
-            if matches!((self.kind, failure), (JobKind::Decision, Failure::Overloaded { .. })) {
-                records.monitor.request_shed();
-            }
             let _it_may_have_just_left = sender.send(failure.for_each_of(self.checks));
         }
     }
-}
-
-fn is_charge(op: Op) -> bool {
-    matches!(op, Op::Take { need: 0, take: 1.., .. })
 }

@@ -16,6 +16,7 @@ mod thread;
 mod transport;
 mod worker;
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
@@ -24,10 +25,11 @@ pub(crate) use driver::{Disconnected, Driver, Reply, Request};
 use futures_util::future::{FutureExt, join_all};
 use job::Job;
 use queue::Queue;
-pub(crate) use thread::runtime;
+pub(super) use thread::restarting;
+pub(crate) use thread::{reporter, runtime};
 use worker::Worker;
 
-use super::{Records, Settling};
+use super::{Failure, Records, Settling};
 use crate::clock::Clock;
 use crate::counter::Check;
 use crate::error::Error;
@@ -36,6 +38,9 @@ use crate::error::Error;
 pub(crate) struct Pipeline<D> {
     /// For the tasks that outlive a caller.
     this: Weak<Self>,
+    /// The process that made it. In a fork of that, no worker runs.
+    process: u32,
+    has_noticed_fork: AtomicBool,
     driver: Arc<D>,
     records: Arc<Records>,
     clock: Clock,
@@ -50,7 +55,9 @@ impl<D: Driver> Pipeline<D> {
         runtime()?;
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            records: Arc::new(Records::new(driver.to_string())),
+            process: std::process::id(),
+            has_noticed_fork: false.into(),
+            records: Arc::new(Records::new(driver.to_string(), driver.reporter())),
             clock: driver.settings().clock(),
             driver: Arc::new(driver),
             queues: ArcSwap::default(),
@@ -78,9 +85,29 @@ impl<D: Driver> Pipeline<D> {
 
     /// Queues a job whose checks share a partition. `settling` is as for [`Queue::push`].
     fn submit(&self, job: Job, settling: Option<&mut Settling>) {
+        if let Err(error) = self.check_process() {
+            let failure = Failure::OutOfUse(error);
+            let charge = job.refuse(&failure, &self.records);
+            return drop(charge.and_then(|charge| charge.refuse(&failure, &self.records)));
+        }
         let partition = self.driver.partition_of(&job.request[0].key);
         self.start_workers(partition + 1, |_| None);
         self.queues.load()[partition].push(job, settling, &self.records);
+    }
+
+    fn check_process(&self) -> Result<(), Error> {
+        if std::process::id() == self.process {
+            return Ok(());
+        }
+        let error = Error::unavailable(format!(
+            "{} was made before a fork; make it again in the child",
+            self.driver
+        ));
+        if !self.has_noticed_fork.swap(true, SeqCst) {
+            // Here, since its reporter has no thread either.
+tracing::warn!(target: "tower_quota", %error, "a backend is out of use, and the failure policy decides");
+        }
+        Err(error)
     }
 
     fn push_settlement(&self, check: Check<'_>, voids_denials: bool) -> Settling {
@@ -108,8 +135,18 @@ impl<D: Driver> Pipeline<D> {
             queue.state().round_trip = round_trip(partition).unwrap_or_default();
             queues.push(queue.clone());
             let (driver, records) = (self.driver.clone(), self.records.clone());
-            let worker = Worker::new(driver, partition, queue, records, round_trip(partition));
-            self.driver.spawn(worker.run().boxed());
+            let mut proved = round_trip(partition);
+            let work = move || {
+                Worker::new(
+                    driver.clone(),
+                    partition,
+                    queue.clone(),
+                    records.clone(),
+                    proved.take(),
+                )
+                .run()
+            };
+            self.driver.spawn(restarting(work).boxed());
         }
         self.queues.store(Arc::new(queues));
     }
@@ -117,6 +154,8 @@ impl<D: Driver> Pipeline<D> {
 
 impl<D> Drop for Pipeline<D> {
     fn drop(&mut self) {
-        self.queues.load().iter().for_each(|queue| queue.close());
+        if std::process::id() == self.process {
+            self.queues.load().iter().for_each(|queue| queue.close());
+        }
     }
 }

@@ -5,6 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use tokio::sync::oneshot;
+
 use super::job::{Job, JobKind};
 use super::settlements::Settlements;
 use crate::backend::remote::{Failure, Records, Settling};
@@ -22,8 +24,10 @@ pub(super) struct Contents {
     /// Waiters have time, so their decisions get only a share of the backend.
     turns: Decisions,
     settlements: Settlements,
-    /// While there is one, nothing waits here.
+    /// While there is one, only charges wait here.
     pub(super) outage: Option<Error>,
+    /// The flushes that wait for a probe to begin.
+    pub(super) probe_askers: Vec<oneshot::Sender<()>>,
     /// The bare round trip, for callers that plan ahead.
     pub(super) round_trip: Duration,
     /// Whether the backend's last handle is gone.
@@ -43,34 +47,49 @@ impl Queue {
 
     /// Queues the job, or refuses it. For a settlement, `settling` is its answer, and is replaced if
     /// it joins another.
-    pub(super) fn push(&self, job: Job, settling: Option<&mut Settling>, records: &Records) {
+    pub(super) fn push(&self, mut job: Job, settling: Option<&mut Settling>, records: &Records) {
         let mut state = self.state();
-        let failure = match (state.outage.clone(), job.caller.kind) {
-            (Some(error), _) => Some(Failure::OutOfUse(error)),
-            (None, kind @ (JobKind::Decision | JobKind::Turn)) => {
-                (state.decisions_of(kind).0.len() >= self.max_decisions).then_some(Failure::SHED)
-            }
-            (None, JobKind::Settlement { .. }) => match (state.settlements.merge(&job), settling) {
-                (Some(merged), settling) => {
-                    return settling.into_iter().for_each(|it| *it = merged.clone());
+        let is_settlement = matches!(job.caller.kind, JobKind::Settlement { .. });
+        let failure = match state.outage.clone().map(Failure::OutOfUse) {
+            Some(failure) if !(is_settlement && job.is_charge()) => failure,
+            outage if is_settlement => {
+                // Its caller has only just made it, so this wakes nobody under the lock.
+                outage.iter().for_each(|failure| job.park(failure));
+                match (state.settlements.merge(&job), settling) {
+                    (Some(Some(merged)), Some(settling)) if outage.is_none() => {
+                        return *settling = merged;
+                    }
+                    (Some(_), _) => return,
+                    (None, _) if state.settlements.is_full() && !job.is_renewal() => {
+                        outage.unwrap_or(Failure::SHED)
+                    }
+                    (None, settling) => {
+                        state.settlements.push_back(job, settling.as_deref());
+                        return wake_if_due(state);
+                    }
                 }
-                (None, _) if state.settlements.is_full() => Some(Failure::SHED),
-                (None, settling) => {
-                    state.settlements.push_back(job, settling.as_deref());
-                    return wake_if_due(state);
-                }
-            },
-        };
-        match failure {
-            Some(failure) => {
-                drop(state);
-                self.refuse([job], &failure, records);
             }
-            None => {
+            _ if state.decisions_of(job.caller.kind).0.len() >= self.max_decisions => Failure::SHED,
+            _ => {
                 state.decisions_of(job.caller.kind).insert(job);
-                wake_if_due(state);
+                return wake_if_due(state);
             }
+        };
+        drop(state);
+        self.refuse([job], &failure, records);
+    }
+
+    /// Ends when a probe that begins after this has, or at once unless the partition is out of use.
+    pub(super) fn next_probe(&self) -> oneshot::Receiver<()> {
+        let (asker, ended) = oneshot::channel();
+        let mut state = self.state();
+        if state.outage.is_some() {
+            state.probe_askers.retain(|asker| !asker.is_closed());
+            state.probe_askers.push(asker);
+            drop(state);
+            self.wake();
         }
+        ended
     }
 
     pub(super) fn refuse(
@@ -120,8 +139,21 @@ fn wake_if_due(mut state: MutexGuard<'_, Contents>) {
 }
 
 impl Contents {
+    /// The jobs that can be sent, which in an outage is none.
     pub(super) fn len(&self) -> usize {
-        self.decisions.0.len() + self.turns.0.len() + self.settlements.len()
+        let waiting = self.decisions.0.len() + self.turns.0.len() + self.settlements.len();
+        if self.outage.is_some() { 0 } else { waiting }
+    }
+
+    pub(super) fn backlog(&self) -> usize {
+        self.settlements.backlog()
+    }
+
+    /// Returns whether there was an outage.
+    pub(super) fn end_outage(&mut self, records: &Records) -> bool {
+        let parked = self.settlements.iter_mut().filter(|_| self.outage.is_some());
+        parked.for_each(|charge| charge.unpark(records));
+        self.outage.take().is_some()
     }
 
     pub(super) fn oldest_decision(&self) -> Option<Instant> {

@@ -12,15 +12,23 @@ const CAPACITY: usize = 100_000;
 
 #[derive(Default)]
 pub(super) struct Settlements {
+    /// They go first, since a lease that runs out frees a slot that is in use.
+    renewals: VecDeque<Job>,
     jobs: VecDeque<Job>,
     /// Jobs are numbered in order, and this is the number of the first. It wraps.
     first_number: usize,
-    /// For each counter whose last waiting settlement is a charge, that job's number and answer.
-    last_charges: HashMap<Fingerprint, (usize, Settling)>,
+    /// For each counter whose last waiting settlement is a charge, that job's number, and its answer
+    /// unless that has been given.
+    last_charges: HashMap<Fingerprint, (usize, Option<Settling>)>,
 }
 
 impl Settlements {
     pub(super) fn len(&self) -> usize {
+        self.renewals.len() + self.jobs.len()
+    }
+
+    /// It leaves out the leases, which the ledger keeps.
+    pub(super) fn backlog(&self) -> usize {
         self.jobs.len()
     }
 
@@ -29,43 +37,62 @@ impl Settlements {
     }
 
     pub(super) fn front(&self) -> Option<&Job> {
-        self.jobs.front()
+        self.renewals.front().or(self.jobs.front())
     }
 
     /// Adds a charge to one that waits for the same counter, if no refund has come between them.
     /// Refunds are never merged, since each gives back only what its own charge still holds.
-    pub(super) fn merge(&mut self, charge: &Job) -> Option<Settling> {
+    ///
+    /// Without the waiting one's answer to pass on, only a charge that nobody waits for can join it.
+    pub(super) fn merge(&mut self, charge: &Job) -> Option<Option<Settling>> {
         let more = charge.is_charge().then(|| charge.request[0].as_check())?;
         let (number, settling) = self.last_charges.get(&more.counter())?;
         let job = &mut self.jobs[number.wrapping_sub(self.first_number)];
         let check = &mut job.request[0];
-        if check.limit.quota != *more.quota() {
+        if check.limit.quota != *more.quota() || (settling.is_none() && charge.caller.is_waiting())
+        {
             return None;
         }
         check.op = Op::charge(check.op.take().saturating_add(more.op.take()));
-        if let JobKind::Settlement { count, .. } = &mut job.caller.kind {
-            *count += 1;
+        if let (JobKind::Settlement { count, .. }, JobKind::Settlement { count: more, .. }) =
+            (&mut job.caller.kind, charge.caller.kind)
+        {
+            *count += more;
         }
         Some(settling.clone())
     }
 
-    /// Later charges can join this one if its answer is given.
     pub(super) fn push_back(&mut self, job: Job, settling: Option<&Settling>) {
+        if job.is_renewal() {
+            return self.renewals.push_back(job);
+        }
         let counter = job.request[0].as_check().counter();
         let number = self.first_number.wrapping_add(self.jobs.len());
-        match settling.filter(|_| job.is_charge()) {
-            Some(settling) => self.last_charges.insert(counter, (number, settling.clone())),
-            None => self.last_charges.remove(&counter),
+        match job.is_charge() {
+            true => self
+                .last_charges
+                .insert(counter, (number, settling.filter(|_| job.caller.is_waiting()).cloned())),
+            false => self.last_charges.remove(&counter),
         };
         self.jobs.push_back(job);
     }
 
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.jobs.iter_mut()
+    }
+
     pub(super) fn push_front(&mut self, job: Job) {
+        if job.is_renewal() {
+            return self.renewals.push_front(job);
+        }
         self.first_number = self.first_number.wrapping_sub(1);
         self.jobs.push_front(job);
     }
 
     pub(super) fn pop_front(&mut self) -> Option<Job> {
+        if let Some(renewal) = self.renewals.pop_front() {
+            return Some(renewal);
+        }
         let job = self.jobs.pop_front()?;
         let counter = job.request[0].as_check().counter();
         if self.last_charges.get(&counter).is_some_and(|(number, _)| *number == self.first_number) {

@@ -4,28 +4,64 @@
 //! ended, and a backend that is well would pass for one that has failed. There is one thread for the
 //! whole process, so that a backend costs only a task and a connection.
 
-use std::sync::{OnceLock, mpsc};
+use std::panic::AssertUnwindSafe;
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::runtime::{Builder, Handle};
 
+use crate::backend::remote::Reporter;
 use crate::error::Error;
 
-/// Starts the thread at the first call.
-pub(crate) fn runtime() -> Result<&'static Handle, Error> {
-    static RUNTIME: OnceLock<Result<Handle, Error>> = OnceLock::new();
-    let failed = |cause| Error::unavailable(format!("cannot start a thread for I/O: {cause}"));
-    RUNTIME.get_or_init(|| start().map_err(failed)).as_ref().map_err(Error::clone)
+/// So that a task which panics at once, every time, takes little of the thread.
+const RESTART_AFTER: Duration = Duration::from_millis(200);
+
+/// The threads of one process.
+struct Threads {
+    process: u32,
+    runtime: Handle,
+    reporter: Reporter,
+}
+
+pub(crate) fn runtime() -> Result<Handle, Error> {
+    threads().map(|threads| threads.runtime.clone())
+}
+
+pub(crate) fn reporter() -> Reporter {
+    threads().map(|threads| threads.reporter.clone()).unwrap_or_default()
+}
+
+/// Starts them at the first call in each process. A forked one has only its parent's handles.
+fn threads() -> Result<&'static Threads, Error> {
+    static RUNNING: Mutex<Option<&Threads>> = Mutex::new(None);
+    let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+    match running.filter(|threads| threads.process == std::process::id()) {
+        Some(threads) => Ok(threads),
+        None => {
+            let failed = |cause| Error::unavailable(format!("cannot start a thread for I/O: {cause}"));
+            Ok(running.insert(Box::leak(Box::new(start().map_err(failed)?))))
+        }
+    }
 }
 
 /// If there is no thread the task is dropped, and whoever waits for it hears that it has stopped.
 pub(super) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
-    if let Ok(runtime) = runtime() {
+    if let Ok(Threads { runtime, .. }) = threads() {
         runtime.spawn(task);
     }
 }
 
-fn start() -> std::io::Result<Handle> {
+/// Runs a task until it ends without a panic.
+pub(crate) async fn restarting<F: Future<Output = ()>>(mut task: impl FnMut() -> F) {
+    while AssertUnwindSafe(task()).catch_unwind().await.is_err() {
+        tokio::time::sleep(RESTART_AFTER).await;
+    }
+}
+
+fn start() -> std::io::Result<Threads> {
     let (report, started) = mpsc::channel();
+    let reporter = Reporter::start()?;
     std::thread::Builder::new().name("tower-quota".into()).spawn(move || {
         match Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
@@ -35,5 +71,6 @@ fn start() -> std::io::Result<Handle> {
             Err(error) => drop(report.send(Err(error))),
         }
     })?;
-    started.recv().map_err(std::io::Error::other)?
+    let runtime = started.recv().map_err(std::io::Error::other)??;
+    Ok(Threads { process: std::process::id(), runtime, reporter })
 }

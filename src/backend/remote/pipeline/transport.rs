@@ -2,14 +2,20 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::future::{BoxFuture, FutureExt, join_all};
+use tokio::sync::oneshot;
 
 use super::parts::{self, Schedule, Sharing};
 use super::{Driver, Job, Pipeline};
-use crate::backend::remote::{Answers, Asker, Failure, Pending, Records, Settling, Transport};
+use crate::backend::remote::{
+    Answers, Asker, Failure, Pending, Records, Recovery, Settling, Transport,
+};
 use crate::clock::{self, Clock, Instant};
 use crate::counter::{Check, Checks, Op};
 use crate::error::Error;
+
+/// What a flush allows a probe beyond the deadline.
+const TIME_TO_CONNECT: Duration = Duration::from_secs(1);
 
 impl<D: Driver> Transport for Pipeline<D> {
     fn decide(&self, checks: &[Check<'_>], asker: Asker) -> Pending {
@@ -31,8 +37,28 @@ impl<D: Driver> Transport for Pipeline<D> {
 
     /// A replica that reports itself unready gets no traffic, so asking must be enough to connect.
     fn outage(&self) -> Option<Error> {
-        self.start_workers(self.driver.partitions(), |_| None);
-        self.queues.load().iter().find_map(|queue| queue.state().outage.clone())
+        self.check_process().err().or_else(|| {
+            self.start_workers(self.driver.partitions(), |_| None);
+            self.queues.load().iter().find_map(|queue| queue.state().outage.clone())
+        })
+    }
+
+    fn backlog(&self) -> usize {
+        let backlog = |()| self.queues.load().iter().map(|queue| queue.state().backlog()).sum();
+        self.check_process().map_or(0, backlog)
+    }
+
+    fn recover(&self) -> Result<Recovery, Error> {
+        self.check_process()?;
+        let (ending, recovery) = oneshot::channel();
+        if self.queues.load().iter().any(|queue| queue.state().outage.is_some()) {
+            let probes = join_all(self.queues.load().iter().map(|queue| queue.next_probe()));
+            let longest = TIME_TO_CONNECT + self.driver.settings().deadline;
+            self.spawn(
+                async move { drop((tokio::time::timeout(longest, probes).await, ending)) }.boxed(),
+            );
+        }
+        Ok(recovery)
     }
 
     /// It leaves half of a queue to other callers.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Worker, silence};
 use crate::backend::remote::pipeline::breaker::Attempt;
 use crate::backend::remote::pipeline::calls::{Call, Ending};
-use crate::backend::remote::pipeline::job::Job;
+use crate::backend::remote::pipeline::job::{Job, JobKind};
 use crate::backend::remote::pipeline::send_cap::Sample;
 use crate::backend::remote::{Answers, Disconnected, Driver, Failure, Reply};
 use crate::clock::Instant;
@@ -37,7 +37,7 @@ impl<D: Driver> Worker<D> {
         let reply = match ending {
             Some(Ok(reply)) => reply,
             Some(Err(Disconnected)) => {
-                self.queue.state().put_back(jobs);
+                self.put_back(jobs);
                 return self.breaker.record_disconnection();
             }
             None => {
@@ -55,6 +55,15 @@ impl<D: Driver> Worker<D> {
                 .learn(Sample { round_trip, checks, ahead: 0, demand: checks }, Instant::now());
         }
         self.finish(reply.answers.into_iter().zip(jobs));
+    }
+
+    /// Returns a batch that was never sent.
+    fn put_back(&self, jobs: impl DoubleEndedIterator<Item = Job>) {
+        let outage = self.queue.state().outage.clone();
+        match outage {
+            Some(error) => self.refuse_or_park(jobs.collect(), &Failure::OutOfUse(error)),
+            None => self.queue.state().put_back(jobs),
+        }
     }
 
     fn finish(&self, answered: impl Iterator<Item = (Answers, Job)>) {
@@ -82,18 +91,27 @@ impl<D: Driver> Worker<D> {
         match attempt {
             Attempt::Connected => {}
             Attempt::ConnectionFailed(error) => {
-                self.refuse_decisions(&Failure::Down(error.clone()));
+                self.refuse_decisions(&Failure::Unreachable(error.clone()));
                 self.fail(error);
             }
             Attempt::Proved(round_trip) => {
                 self.send_cap.restart(round_trip);
                 self.queue.state().round_trip = round_trip;
-                if self.queue.state().outage.take().is_some() {
+                if self.queue.state().end_outage(&self.records) {
                     self.records.monitor.outage_ended();
                 }
+                self.queue.state().probe_askers.clear();
             }
-            Attempt::ProbeFailed(error) => self.begin_outage(error),
+            Attempt::ProbeFailed(error) => {
+                self.begin_outage(error.clone());
+                // With the last handle gone, nobody is left to care whether the backend ever returns.
+                if self.queue.state().is_closed {
+                    let charges = self.queue.state().take_settlements();
+                    self.queue.refuse(charges, &Failure::OutOfUse(error), &self.records);
+                }
+            }
         }
+        self.probe_askers.clear();
     }
 
     pub(super) fn fail(&mut self, error: Error) {
@@ -107,15 +125,28 @@ impl<D: Driver> Worker<D> {
 }
 
 impl<D> Worker<D> {
-    /// Nothing from an outage is kept to be replayed.
     fn begin_outage(&self, error: Error) {
-        if self.queue.state().outage.replace(error.clone()).is_none() {
-            self.records.monitor.outage_began(&error);
+        let mut queue = self.queue.state();
+        if queue.outage.replace(error.clone()).is_some() {
+            return;
         }
-        let failure = Failure::OutOfUse(error);
-        self.refuse_decisions(&failure);
-        let settlements = self.queue.state().take_settlements();
-        self.queue.refuse(settlements, &failure, &self.records);
+        let (mut jobs, failure) = (queue.take_settlements(), Failure::OutOfUse(error.clone()));
+        jobs.extend(queue.take_older_than(Duration::ZERO, Instant::now()));
+        drop(queue);
+        self.records.monitor.outage_began(&error);
+        self.refuse_or_park(jobs, &failure);
+    }
+
+    /// Only charges are kept through an outage. All of the callers hear at once.
+    fn refuse_or_park(&self, jobs: Vec<Job>, failure: &Failure) {
+        let is_kept =
+            |job: &Job| job.is_charge() && matches!(job.caller.kind, JobKind::Settlement { .. });
+        let (charges, others): (Vec<_>, Vec<_>) = jobs.into_iter().partition(is_kept);
+        for mut charge in charges {
+            charge.park(failure);
+            self.queue.push(charge, None, &self.records);
+        }
+        self.queue.refuse(others, failure, &self.records);
     }
 
     fn refuse_decisions(&self, failure: &Failure) {
@@ -124,7 +155,7 @@ impl<D> Worker<D> {
     }
 }
 
-/// If a driver panics, callers must not wait for a worker that is gone.
+/// If a driver panics, callers must not wait until its worker has been started again.
 impl<D> Drop for Worker<D> {
     fn drop(&mut self) {
         if !self.queue.state().is_closed {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use tokio::sync::oneshot;
 use tokio::time::Sleep;
 
 use super::breaker::Breaker;
@@ -16,6 +17,7 @@ use super::driver::Driver;
 use super::job::Job;
 use super::queue::Queue;
 use super::send_cap::SendCap;
+use crate::backend::remote::monitor::PendingGauge;
 use crate::backend::remote::{Failure, Records};
 use crate::clock::{self, Instant};
 use crate::error::Error;
@@ -35,6 +37,9 @@ pub(super) struct Worker<D> {
     last_reply: Option<Instant>,
     /// Since when the partition has had work, and has neither answered nor failed.
     silent_since: Option<Instant>,
+    /// The flushes that wait for the probe that is under way.
+    probe_askers: Vec<oneshot::Sender<()>>,
+    gauge: PendingGauge,
 }
 
 /// Whether a batch that is not full waits.
@@ -55,6 +60,7 @@ impl<D: Driver> Worker<D> {
     ) -> Self {
         let deadline = driver.settings().deadline;
         Self {
+            gauge: PendingGauge::new(&records.monitor),
             driver,
             partition,
             queue,
@@ -65,7 +71,8 @@ impl<D: Driver> Worker<D> {
             calls: Calls::new(deadline),
             last_reply: None,
             silent_since: None,
-        }
+            probe_askers: Vec::new(),
+                    }
     }
 
     /// Ends when the backend's last handle is gone, and all that was queued is done.
@@ -93,7 +100,7 @@ impl<D: Driver> Worker<D> {
 
     fn is_done(&self) -> bool {
         let queue = self.queue.state();
-        queue.is_closed && queue.len() == 0 && self.calls.is_empty()
+        queue.is_closed && queue.len() + queue.backlog() == 0 && self.calls.is_empty()
     }
 
     fn poll_anything_to_do(
@@ -105,7 +112,9 @@ impl<D: Driver> Worker<D> {
             return Poll::Ready(());
         }
         let (length, time) = self.wake_at();
-        if self.queue.poll_length(length, cx).is_ready() || self.is_done() {
+        let is_probe_wanted =
+            || !self.breaker.is_attempting() && !self.queue.state().probe_askers.is_empty();
+        if self.queue.poll_length(length, cx).is_ready() || self.is_done() || is_probe_wanted() {
             return Poll::Ready(());
         }
         let Some(time) = time.map(clock::for_timer) else { return Poll::Pending };
@@ -159,7 +168,20 @@ impl<D: Driver> Worker<D> {
 
     fn watch_connection(&mut self) {
         let has_work = self.queue.state().len() > 0 || self.calls.unanswered().calls > 0;
-        self.breaker.attempt(&self.driver, self.partition, has_work);
+        let (backlog, is_probing) = (self.queue.state().backlog(), self.breaker.is_attempting());
+        if !is_probing {
+            self.probe_askers = std::mem::take(&mut self.queue.state().probe_askers);
+        }
+        // A flush brings a probe forward only if it has something to write.
+        let is_urgent = !self.probe_askers.is_empty() && backlog + self.records.debts.len() > 0;
+        self.breaker.attempt(&self.driver, self.partition, has_work, is_urgent);
+        if !self.breaker.is_attempting() {
+            self.probe_askers.clear();
+        }
+        // What goes with the next batch or two is no backlog.
+        let is_behind =
+            self.queue.state().outage.is_some() || backlog > 2 * self.send_cap.batch_size();
+        self.gauge.show(if is_behind { backlog } else { 0 });
         if has_work {
             self.silent_since.get_or_insert_with(Instant::now);
         } else if !self.breaker.is_attempting() {
@@ -194,7 +216,7 @@ impl<D: Driver> Worker<D> {
         let expired = self.queue.state().take_older_than(self.deadline, now);
         if !expired.is_empty() || self.calls.next_expiry().is_some_and(|at| at <= now) {
             self.queue.refuse(expired, &self.cause_of_delay(now, false), &self.records);
-            self.calls.expire(now, &self.cause_of_delay(now, true), &self.records);
+            self.calls.expire(now, &self.cause_of_delay(now, true));
         }
         if self.silent_since.is_some_and(|since| since + self.deadline <= now) {
             self.fail(silence(&*self.driver, self.deadline));
@@ -206,7 +228,8 @@ impl<D: Driver> Worker<D> {
         if self.last_reply.is_some_and(|heard| now < heard + self.deadline * 3 / 4) {
             return Failure::Overloaded { was_sent };
         }
-        Failure::Down(silence(&*self.driver, self.deadline))
+        let error = silence(&*self.driver, self.deadline);
+        if was_sent { Failure::Down(error) } else { Failure::Unreachable(error) }
     }
 }
 

@@ -1,0 +1,75 @@
+//! Even traffic on three replicas, while the backend comes and goes.
+
+use super::history::{Algorithm, Backend, Cost, Counter, Ending, Fault, FaultKind, History, Limit};
+use super::history::{MS, Micros, Plan, Policy, SECOND, Span, Verb};
+use super::script::{Conduct, Script, Step};
+use super::{violations, world};
+
+const LASTS: Micros = 30 * SECOND;
+const QUOTA: u64 = 300;
+const COUNTER: Counter = Counter { limit: 1, key: 0 };
+
+/// Each replica has a request every 75 ms, which is four times a quota of ten seconds.
+fn run(algorithm: Algorithm, period: Micros, policy: Policy, outages: &[Span]) -> History {
+    let Script { mut setup, steps } = (0..).map(Script::new).find(|it| it.setup.replicas == 3).unwrap();
+    let plans = vec![Plan { limit: QUOTA, burst: QUOTA }];
+    setup.limits.truncate(1);
+    let limit = Limit { algorithm, period, plans, policy, ..setup.limits[0].clone() };
+    setup.limits.push(limit);
+    (setup.backend, setup.has_lambda) = (Backend::Pipelined { partitions: 1 }, false);
+    (setup.round_trip, setup.check_time, setup.queue_length) = (2 * MS, 0, 8_192);
+    setup.start += 10 * SECOND - setup.start % (10 * SECOND);
+    let outage = |&span| Fault { kind: FaultKind::Refusing, span, replica: None, partition: None };
+    setup.faults = outages.iter().map(outage).collect();
+    let step = |number: u64| Step {
+        at: number * 25 * MS,
+        replica: number as usize % 3,
+        verb: Verb::Check,
+        costs: vec![Cost { counter: COUNTER, plan: 0, units: 1, max_wait: 0 }],
+        conduct: Conduct::Awaits,
+        lasts: 0,
+        ..steps[0].clone()
+    };
+    let history = world::run_script(Script { setup, steps: (0..LASTS / (25 * MS)).map(step).collect() });
+    let violation = violations(&history).into_iter().next();
+    assert!(violation.is_none(), "{}", history.describe(&violation.unwrap()));
+    history
+}
+
+fn admitted(history: &History) -> u64 {
+    history.calls.iter().filter(|call| call.ending == Some(Ending::Admitted)).count() as u64
+}
+
+/// Outages of this length, with as long between them.
+fn flapping(each: Micros) -> Vec<Span> {
+    (0..LASTS / each / 2).map(|n| Span::new((2 * n + 1) * each - each / 2, (2 * n + 2) * each - each / 2)).collect()
+}
+
+#[test]
+fn a_client_gets_one_quota_however_often_the_backend_comes_and_goes() {
+    use Algorithm::*;
+    for algorithm in [Bucket, FixedWindow, AlignedWindow, SlidingWindow, Log, CalendarDay] {
+        let period = if algorithm == CalendarDay { 86_400 * SECOND } else { 10 * SECOND };
+        let with_no_outage = admitted(&run(algorithm, period, Policy::CarryOver, &[]));
+        for each in [1_700 * MS, 6_500 * MS] {
+            let got = admitted(&run(algorithm, period, Policy::CarryOver, &flapping(each)));
+            let percent = 100 * got / with_no_outage;
+            println!("{algorithm:?}, outages of {} ms: {got} for {with_no_outage}", each / MS);
+            // What is written back counts from then, so where each unit has its own time, it lasts longer.
+            let least = if matches!(algorithm, FixedWindow | SlidingWindow | Log) { 66 } else { 95 };
+            assert!((least..105).contains(&percent), "{algorithm:?}, {each}: {got} for {with_no_outage}");
+        }
+    }
+    let apart = admitted(&run(FixedWindow, 60 * SECOND, Policy::Local, &flapping(6_500 * MS)));
+    assert!(apart > 19 * QUOTA / 10, "{apart}: without it the same outages give a second quota");
+}
+
+#[test]
+fn afterwards_the_backend_counts_what_a_window_admitted() {
+    for algorithm in [Algorithm::AlignedWindow, Algorithm::FixedWindow, Algorithm::CalendarDay] {
+        let history = run(algorithm, 86_400 * SECOND, Policy::CarryOver, &[Span::new(SECOND, 5 * SECOND)]);
+        let counted = history.readings.iter().rfind(|it| it.counter == COUNTER).unwrap().used;
+        // Each replica's first three calls fail, and it cannot know that they did not run.
+        assert_eq!(counted + 3 * 3, admitted(&history), "{algorithm:?}");
+    }
+}
