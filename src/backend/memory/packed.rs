@@ -20,24 +20,20 @@ pub(super) trait Packed: Chargeable {
     fn pack(&self, period: Micros, written: Micros) -> u128;
 
     /// What [`SlotFields::total`] must give back, while a receipt may need it.
-    #[inline]
     fn total(&self) -> u64 {
         0
     }
 }
 
 impl Packed for TokenBucket {
-    #[inline]
     fn unpack(level: u128, SlotFields { quota, total, .. }: SlotFields<'_>) -> Self {
         Self { level, limit: quota.limit, total }
     }
 
-    #[inline]
     fn pack(&self, _period: Micros, _written: Micros) -> u128 {
         self.level
     }
 
-    #[inline]
     fn total(&self) -> u64 {
         self.total
     }
@@ -45,34 +41,29 @@ impl Packed for TokenBucket {
 
 /// The units used, and below them the time from the last write to the window's end.
 impl Packed for FixedWindow {
-    #[inline]
     fn unpack(number: u128, SlotFields { quota, written, .. }: SlotFields<'_>) -> Self {
         let time_bits = bits_of(quota.period);
         let time_left = number as u64 & ((1 << time_bits) - 1);
         Self { end: written + time_left, used: (number >> time_bits) as u64 }
     }
 
-    #[inline]
     fn pack(&self, period: Micros, written: Micros) -> u128 {
         u128::from(self.used) << bits_of(period) | u128::from(self.end.saturating_sub(written))
     }
 }
 
 /// A period has under 64 bits. Saying so lets the compiler shift with one instruction.
-#[inline]
 fn bits_of(period: Micros) -> u32 {
     (u64::BITS - period.leading_zeros()) % u64::BITS
 }
 
 /// The low 32 bits of both counts in the low half, and their high 32 bits in the high half.
 impl Packed for SlidingWindow {
-    #[inline]
     fn unpack(number: u128, _: SlotFields<'_>) -> Self {
         let quarter = |index: u32| u64::from((number >> (32 * index)) as u32);
         Self { previous: quarter(3) << 32 | quarter(1), current: quarter(2) << 32 | quarter(0) }
     }
 
-    #[inline]
     fn pack(&self, _period: Micros, _written: Micros) -> u128 {
         let apart = |count: u64| u128::from(count >> 32) << 64 | u128::from(count as u32);
         apart(self.previous) << 32 | apart(self.current)
@@ -88,7 +79,6 @@ const USED: Bits = Bits { low: 25, high: 26 };
 
 /// The time from the last write to the window's end, the window's length, and the units used.
 impl Packed for CalendarWindow {
-    #[inline]
     fn unpack(number: u128, SlotFields { written, .. }: SlotFields<'_>) -> Self {
         let mut halves = Halves { low: number as u64, high: (number >> 64) as u64 };
         let end = (written / SECOND + halves.pop(SECONDS_LEFT)) * SECOND;
@@ -96,7 +86,6 @@ impl Packed for CalendarWindow {
         Self { window: Window { start: end.saturating_sub(length), end }, used: halves.pop(USED) }
     }
 
-    #[inline]
     fn pack(&self, _period: Micros, written: Micros) -> u128 {
         let Window { start, end } = self.window;
         let mut halves = Halves { low: 0, high: 0 };
@@ -120,13 +109,11 @@ struct Halves {
 }
 
 impl Halves {
-    #[inline]
     fn push(&mut self, number: u64, bits: Bits) {
         self.low = self.low << bits.low | lowest(number, bits.low);
         self.high = self.high << bits.high | number >> bits.low;
     }
 
-    #[inline]
     fn pop(&mut self, bits: Bits) -> u64 {
         let number = lowest(self.high, bits.high) << bits.low | lowest(self.low, bits.low);
         (self.low, self.high) = (self.low >> bits.low, self.high >> bits.high);
@@ -134,7 +121,6 @@ impl Halves {
     }
 }
 
-#[inline]
 fn lowest(number: u64, bits: u32) -> u64 {
     number & ((1 << bits) - 1)
 }
