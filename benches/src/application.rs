@@ -44,7 +44,7 @@ pub fn run() {
         ("axum under wrk, a flood", 1, "theirs", "tower_governor", 1.1),
     ] {
         let start =
-            |layer| Server::start(sibling("memory_server").args([layer, &burst.to_string()]));
+            |layer: &str| Server::start(sibling("memory_server").args([layer, &burst.to_string()]));
         let (ours, peers) = median_round(&start("ours"), &start(peer), burst);
         table::row(work, Unit::PerSecond, ours, (name, peers), target);
     }
