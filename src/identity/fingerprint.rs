@@ -19,7 +19,7 @@ pub(crate) struct Fingerprint(pub(crate) [u64; 2]);
 
 impl Fingerprint {
     /// Equal bytes of different kinds get different fingerprints.
-    #[inline]
+    #[inline(always)]
     pub(super) fn of_bytes(kind: u8, bytes: &[u8]) -> Self {
         let (universal, quick) = &*HASHES;
         let mut second = quick.build_hasher();
