@@ -10,7 +10,6 @@ mod far_waiters;
 mod growth;
 mod http;
 mod in_flight;
-mod instructions;
 mod layer;
 mod memory;
 mod on_postgres;
@@ -37,7 +36,7 @@ fn main() {
     let sections: [(&str, &dyn Fn()); 16] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
-        ("instructions", &|| instructions::run(url)),
+        ("instructions", &|| table::instructions::run(url)),
         ("application", &application::run),
         ("size", &|| assert!(sibling("sizes").status().unwrap().success())),
         ("waiting", &|| {

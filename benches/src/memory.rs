@@ -8,8 +8,7 @@ use std::num::NonZeroU32;
 use futures_util::FutureExt;
 use tower_quota::{Algorithm, Charge, Key, Limit, Limiter, MemoryBackend, Quota};
 
-use crate::instructions;
-use crate::table::{self, Unit, medians, nanos_each};
+use crate::table::{self, Unit, instructions, medians, nanos_each};
 
 const ROUNDS: usize = 11;
 /// So large that nothing is denied, at a rate so low that no key expires.

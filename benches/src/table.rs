@@ -1,8 +1,10 @@
 //! Interleaved rounds, and the rows that report them.
 
-use std::time::Instant;
+// The path is given because two binaries include this file, from different folders.
+#[path = "instructions.rs"]
+pub mod instructions;
 
-use crate::instructions;
+use std::time::Instant;
 
 pub type Contender<'a> = &'a mut dyn FnMut() -> f64;
 
