@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 fn files(path: &Path) -> Vec<PathBuf> {
@@ -29,4 +30,33 @@ fn modules_import_only_from_the_rows_above_them_in_the_architecture_page() {
             }
         }
     }
+}
+
+/// The files beside this one that it names after `super::`.
+fn siblings_used(file: &Path) -> Vec<PathBuf> {
+    let source = std::fs::read_to_string(file).unwrap();
+    let code: String = source.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
+    let is_outside_name = |c: char| !c.is_alphanumeric() && c != '_';
+    let names = code.split("super::").skip(1).flat_map(|path| match path.strip_prefix('{') {
+        Some(list) => list.split(';').next().unwrap().split(is_outside_name).collect(),
+        None => vec![path.split(is_outside_name).next().unwrap()],
+    });
+    let siblings = names.map(|name| file.with_file_name(format!("{name}.rs")));
+    siblings.filter(|sibling| sibling.exists() && sibling != file).collect()
+}
+
+#[test]
+fn files_of_one_folder_do_not_import_each_other_in_a_circle() {
+    let files = files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
+    let files = files.iter().filter(|file| file.exists() && !file.ends_with("mod.rs"));
+    let mut left: BTreeMap<_, _> = files.map(|file| (file, siblings_used(file))).collect();
+    assert!(left.values().flatten().count() > 50);
+
+    // A file that imports none of those that are left is in no circle.
+    while let Some((&file, _)) =
+        left.iter().find(|(_, used)| !used.iter().any(|used| left.contains_key(used)))
+    {
+        left.remove(file);
+    }
+    assert!(left.is_empty(), "these are in a circle, or import from one: {:#?}", left.keys());
 }
