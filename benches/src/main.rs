@@ -1,16 +1,16 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|instructions|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth|postgres|postgres-size]...`
+//! Usage: `bench REDIS_URL [memory|layer|instructions|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth|carry-over|postgres|postgres-size]...`
 
 mod algorithms;
 mod application;
+mod carrying_over;
 mod cluster;
 mod distance;
 mod far_waiters;
 mod growth;
 mod http;
 mod in_flight;
-mod instructions;
 mod layer;
 mod memory;
 mod on_postgres;
@@ -34,10 +34,10 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 16] = [
+    let sections: [(&str, &dyn Fn()); 17] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
-        ("instructions", &|| instructions::run(url)),
+        ("instructions", &|| table::instructions::run(url)),
         ("application", &application::run),
         ("size", &|| assert!(sibling("sizes").status().unwrap().success())),
         ("waiting", &|| {
@@ -52,6 +52,7 @@ fn main() {
         ("in-flight", &|| in_flight::run(&redis)),
         ("algorithms", &|| algorithms::run(&redis)),
         ("growth", &|| growth::run(&redis)),
+        ("carry-over", &|| carrying_over::run(&redis)),
         ("postgres", &|| on_postgres::run(&redis)),
         (ONLY_WHEN_NAMED, &postgres_size::run),
     ];

@@ -57,7 +57,8 @@ struct Switched {
 impl FaultyBackend {
     /// A working backend that counts in `memory`.
     pub fn new(memory: MemoryBackend) -> Self {
-        let records = AssertUnwindSafe(Records::new("the faulty backend".into(), Default::default()));
+        let records =
+            AssertUnwindSafe(Records::new("the faulty backend".into(), Default::default()));
         Self(Arc::new(Switched {
             memory: memory.build(),
             leases: Mutex::default(),

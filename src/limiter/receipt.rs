@@ -125,9 +125,9 @@ impl Receipt {
         let mut written: Option<Written> = None;
         match (self.origin, &shared.remote) {
             (Origin::Backend, Some(remote)) => {
-remote.fallback(&shared.memory).remember_charge(&check);
-written = Some(Box::pin(remote.settle(check)));
-}
+                remote.fallback(&shared.memory).remember_charge(&check);
+                written = Some(Box::pin(remote.settle(check)));
+            }
             (Origin::Fallback, Some(remote)) => {
                 remote.fallback(&shared.memory).settle(&check, self.share)
             }

@@ -14,7 +14,9 @@ const INNER: &str = "TOWER_QUOTA_INNER_TEST";
 
 fn inner(test: &str, url: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", &format!("host::{test}"), "--nocapture", "--test-threads=1"]).env(INNER, url);
+    command
+        .args(["--exact", &format!("host::{test}"), "--nocapture", "--test-threads=1"])
+        .env(INNER, url);
     command
 }
 
@@ -63,7 +65,9 @@ impl Write for Misbehaving {
 
 #[cfg(feature = "metrics")]
 mod recorder {
-    use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
+    use metrics::{
+        Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit,
+    };
 
     impl Recorder for super::Misbehaving {
         fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
@@ -92,10 +96,16 @@ fn survive_an_outage(url: &str) {
         let (mut failing, daily) = (Server::stopped(""), limit("1000/366d fixed-window"));
         let (well, unwell) = (lazy(url), lazy(&failing.url()));
         unwell.charge(&daily, 0, 7).await;
-        until("it is reported", async || unwell.health().is_degraded() && MISBEHAVED.load(SeqCst) > 0).await;
+        until("it is reported", async || {
+            unwell.health().is_degraded() && MISBEHAVED.load(SeqCst) > 0
+        })
+        .await;
         until("the other answers", async || !well.peek(&daily, 0).await.is_fallback()).await;
         failing.restart();
-        until("the outage ends", async || unwell.flush().await.is_ok() && !unwell.health().is_degraded()).await;
+        until("the outage ends", async || {
+            unwell.flush().await.is_ok() && !unwell.health().is_degraded()
+        })
+        .await;
         assert_eq!(unwell.usage(&daily, 0).await.unwrap().used(), 7);
     });
 }
@@ -147,7 +157,9 @@ fn a_recorder_that_panics_stops_no_backend() {
 fn after_a_fork_a_new_backend_works_and_an_older_one_fails_over() {
     in_own_process("after_a_fork_a_new_backend_works_and_an_older_one_fails_over", |url| {
         let (older, daily) = (lazy(url), limit("1000/day"));
-        let counts = async |limiter: &Limiter| until("it counts", async || !limiter.peek(&daily, 0).await.is_fallback()).await;
+        let counts = async |limiter: &Limiter| {
+            until("it counts", async || !limiter.peek(&daily, 0).await.is_fallback()).await
+        };
         block_on(counts(&older));
         // Another thread that is caught inside a lock would leave it held in the child.
         std::thread::sleep(seconds(0.5));
@@ -156,7 +168,9 @@ fn after_a_fork_a_new_backend_works_and_an_older_one_fails_over() {
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
                 block_on(async {
                     counts(&lazy(url)).await;
-                    assert!(older.check(&daily, 0).await.is_fallback() && older.flush().await.is_err());
+                    assert!(
+                        older.check(&daily, 0).await.is_fallback() && older.flush().await.is_err()
+                    );
                     write!(&reporting, "{}", older.health().last_error().unwrap()).unwrap();
                 });
             }));
@@ -170,23 +184,29 @@ fn after_a_fork_a_new_backend_works_and_an_older_one_fails_over() {
 
 #[test]
 fn a_process_that_is_frozen_after_each_flush_loses_nothing_and_finds_its_way_back() {
-    const TEST: &str = "a_process_that_is_frozen_after_each_flush_loses_nothing_and_finds_its_way_back";
+    const TEST: &str =
+        "a_process_that_is_frozen_after_each_flush_loses_nothing_and_finds_its_way_back";
     let daily = limit("1000/366d fixed-window");
     if let Ok(url) = std::env::var(INNER) {
         let limiter = lazy(&url);
         for _request in io::stdin().lines() {
             let outcome = block_on(limiter.charge(&daily, 0, 1));
             drop(block_on(limiter.flush()));
-            println!("\nanswered by the {}", if outcome.is_fallback() { "policy" } else { "backend" });
+            println!(
+                "\nanswered by the {}",
+                if outcome.is_fallback() { "policy" } else { "backend" }
+            );
         }
         return;
     }
     let mut redis = Server::stopped("");
-    let mut child = inner(TEST, &redis.url()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut child =
+        inner(TEST, &redis.url()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let (mut requests, id) = (child.stdin.take().unwrap(), child.id().to_string());
     let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
     let mut answers = lines.filter(|line| line.starts_with("answered"));
-    let signal = |name| assert!(Command::new("kill").args([name, &*id]).status().unwrap().success());
+    let signal =
+        |name| assert!(Command::new("kill").args([name, &*id]).status().unwrap().success());
     let mut is_answered_by_redis = || {
         signal("-CONT");
         writeln!(requests, "request").unwrap();

@@ -11,7 +11,8 @@ const COUNTER: Counter = Counter { limit: 1, key: 0 };
 
 /// Each replica has a request every 75 ms, which is four times a quota of ten seconds.
 fn run(algorithm: Algorithm, period: Micros, policy: Policy, outages: &[Span]) -> History {
-    let Script { mut setup, steps } = (0..).map(Script::new).find(|it| it.setup.replicas == 3).unwrap();
+    let Script { mut setup, steps } =
+        (0..).map(Script::new).find(|it| it.setup.replicas == 3).unwrap();
     let plans = vec![Plan { limit: QUOTA, burst: QUOTA }];
     setup.limits.truncate(1);
     let limit = Limit { algorithm, period, plans, policy, ..setup.limits[0].clone() };
@@ -30,7 +31,8 @@ fn run(algorithm: Algorithm, period: Micros, policy: Policy, outages: &[Span]) -
         lasts: 0,
         ..steps[0].clone()
     };
-    let history = world::run_script(Script { setup, steps: (0..LASTS / (25 * MS)).map(step).collect() });
+    let history =
+        world::run_script(Script { setup, steps: (0..LASTS / (25 * MS)).map(step).collect() });
     let violation = violations(&history).into_iter().next();
     assert!(violation.is_none(), "{}", history.describe(&violation.unwrap()));
     history
@@ -42,7 +44,9 @@ fn admitted(history: &History) -> u64 {
 
 /// Outages of this length, with as long between them.
 fn flapping(each: Micros) -> Vec<Span> {
-    (0..LASTS / each / 2).map(|n| Span::new((2 * n + 1) * each - each / 2, (2 * n + 2) * each - each / 2)).collect()
+    (0..LASTS / each / 2)
+        .map(|n| Span::new((2 * n + 1) * each - each / 2, (2 * n + 2) * each - each / 2))
+        .collect()
 }
 
 #[test]
@@ -56,8 +60,12 @@ fn a_client_gets_one_quota_however_often_the_backend_comes_and_goes() {
             let percent = 100 * got / with_no_outage;
             println!("{algorithm:?}, outages of {} ms: {got} for {with_no_outage}", each / MS);
             // What is written back counts from then, so where each unit has its own time, it lasts longer.
-            let least = if matches!(algorithm, FixedWindow | SlidingWindow | Log) { 66 } else { 95 };
-            assert!((least..105).contains(&percent), "{algorithm:?}, {each}: {got} for {with_no_outage}");
+            let least =
+                if matches!(algorithm, FixedWindow | SlidingWindow | Log) { 66 } else { 95 };
+            assert!(
+                (least..105).contains(&percent),
+                "{algorithm:?}, {each}: {got} for {with_no_outage}"
+            );
         }
     }
     let apart = admitted(&run(FixedWindow, 60 * SECOND, Policy::Local, &flapping(6_500 * MS)));
@@ -67,7 +75,8 @@ fn a_client_gets_one_quota_however_often_the_backend_comes_and_goes() {
 #[test]
 fn afterwards_the_backend_counts_what_a_window_admitted() {
     for algorithm in [Algorithm::AlignedWindow, Algorithm::FixedWindow, Algorithm::CalendarDay] {
-        let history = run(algorithm, 86_400 * SECOND, Policy::CarryOver, &[Span::new(SECOND, 5 * SECOND)]);
+        let history =
+            run(algorithm, 86_400 * SECOND, Policy::CarryOver, &[Span::new(SECOND, 5 * SECOND)]);
         let counted = history.readings.iter().rfind(|it| it.counter == COUNTER).unwrap().used;
         // Each replica's first three calls fail, and it cannot know that they did not run.
         assert_eq!(counted + 3 * 3, admitted(&history), "{algorithm:?}");

@@ -17,7 +17,11 @@ impl Rig {
     fn new(policy: OnFailure) -> Self {
         let clock = ManualClock::new();
         let backend = FaultyBackend::new(MemoryBackend::new().clock(clock.clone()));
-        Self { limiter: Limiter::builder(backend.clone()).on_failure(policy).build(), backend, clock }
+        Self {
+            limiter: Limiter::builder(backend.clone()).on_failure(policy).build(),
+            backend,
+            clock,
+        }
     }
 
     fn carrying_over(replicas: u32) -> Self {
@@ -53,7 +57,9 @@ async fn a_charge_in_an_outage_lands_once_under_every_policy() {
         rig.backend.fail();
         assert!(rig.limiter.charge(&daily, KEY, 500).await.is_fallback());
         assert!(receipt.settle(21).await.unwrap_err().is_unavailable());
-        assert!(rig.limiter.flush().await.is_err() && rig.limiter.health().pending_settlements() == 2);
+        assert!(
+            rig.limiter.flush().await.is_err() && rig.limiter.health().pending_settlements() == 2
+        );
         assert_eq!(rig.used_once_back(&daily).await, 521, "{policy}");
         assert_eq!(rig.limiter.health().lost_settlements(), 0);
     }
@@ -121,7 +127,12 @@ async fn a_replica_allows_its_share_of_what_remained_and_the_backend_is_charged_
 
 #[tokio::test]
 async fn a_window_that_has_ended_and_units_that_have_refilled_are_not_charged() {
-    for (text, still_owed) in [("60/m", 30), ("60/20s aligned-window", 0), ("60/30s sliding-log", 0), ("60/m fixed-window", 60)] {
+    for (text, still_owed) in [
+        ("60/m", 30),
+        ("60/20s aligned-window", 0),
+        ("60/30s sliding-log", 0),
+        ("60/m fixed-window", 60),
+    ] {
         let (rig, limit) = (Rig::carrying_over(1), limit(text));
         rig.backend.fail();
         assert_eq!(rig.admitted(&limit).await, 60);
@@ -172,7 +183,9 @@ async fn what_waits_to_be_carried_over_is_bounded_and_the_rest_is_counted_as_los
 fn the_policys_text_reads_back_however_it_is_typed() {
     let policy = OnFailure::local().replicas(3).carry_over();
     assert_eq!(policy.to_string(), "local carry-over replicas 3");
-    for text in ["local carry-over replicas 3", "Local, Replicas=3, carry_over", "CARRYOVER 3 replicas"] {
+    for text in
+        ["local carry-over replicas 3", "Local, Replicas=3, carry_over", "CARRYOVER 3 replicas"]
+    {
         assert_eq!(text.parse::<OnFailure>().unwrap(), policy, "{text}");
     }
     assert!("allow carry-over".parse::<OnFailure>().is_err());

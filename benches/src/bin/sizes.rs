@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
 
 use futures_util::FutureExt;
-use tower_quota::{Charge, Key, Limit, Limiter, MemoryBackend, Quota};
+use tower_quota::test_util::FaultyBackend;
+use tower_quota::{Charge, Key, Limit, Limiter, MemoryBackend, OnFailure, Quota};
 
 fn bytes_each<T>(keys: u32, fill: impl FnOnce() -> T) -> i64 {
     let mut kept = None;
@@ -38,6 +39,20 @@ fn row<K: Clone + Eq + Hash + Into<Key>>(
     println!("| {work} | {ours} | {theirs} | {target}, {verdict} |");
 }
 
+/// The backend counts in memory too, so what the replica remembers is the difference.
+fn remembered(keys: u32) -> i64 {
+    let [with, without] = [OnFailure::local().carry_over(), OnFailure::local()].map(|policy| {
+        bytes_each(keys, || {
+            let backend = FaultyBackend::new(MemoryBackend::new());
+            let limiter = Limiter::builder(backend).on_failure(policy.replicas(3)).build();
+            let limit = Limit::new("api", Quota::per_hour(30)).unwrap();
+            assert!((0..keys).all(|key| limiter.check(&limit, key).now_or_never().unwrap().is_admitted()));
+            limiter
+        })
+    });
+    with - without
+}
+
 fn main() {
     let address = |n| IpAddr::from(Ipv4Addr::from_bits(n));
     println!("\n| Bytes for each key | Ours | governor | Target |\n|---|---|---|---|");
@@ -46,4 +61,5 @@ fn main() {
     row("1,000,000 keys of 400 bytes", 1_000_000, false, |n| format!("{n:0400}"));
     row("1,000,000 addresses, with receipts", 1_000_000, true, address);
     row("10,000,000 addresses", 10_000_000, false, address);
+    println!("| 1,000,000 counters remembered by `carry_over` | {} | | as the first row |", remembered(1_000_000));
 }

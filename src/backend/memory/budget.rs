@@ -23,8 +23,8 @@ impl Budget {
             log_entries: 0.into(),
             max_log_entries,
             evictions: 0.into(),
-#[cfg(feature = "metrics")]
-reported_evictions: 0.into(),
+            #[cfg(feature = "metrics")]
+            reported_evictions: 0.into(),
         }
     }
 

@@ -141,7 +141,9 @@ impl DenialCache {
                     self.remember(check.counter(), known, writes);
                 }
                 // Another replica has made room, or time has.
-                Ok(status) if status.fits && self.standing_denial(check, before.asked_at).is_some() => {
+                Ok(status)
+                    if status.fits && self.standing_denial(check, before.asked_at).is_some() =>
+                {
                     self.forget(check.counter());
                 }
                 Ok(status) if has_written(status) => self.outdate(check.counter()),

@@ -147,7 +147,9 @@ impl RemoteCounters {
 
         let Some(reported) = self.monitor().reporter.backlog_ends() else { return };
         let (waiting, waited) = tokio::sync::oneshot::channel::<()>();
-        self.0.spawn(Box::pin(async { drop((tokio::time::timeout(LONGEST, reported).await, waiting)) }));
+        self.0.spawn(Box::pin(async {
+            drop((tokio::time::timeout(LONGEST, reported).await, waiting))
+        }));
         let _it_only_ends = waited.await;
     }
 

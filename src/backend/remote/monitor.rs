@@ -66,7 +66,7 @@ impl Monitor {
         Self {
             backend: backend.into(),
             history: Mutex::default(),
-reporter,
+            reporter,
             #[cfg(feature = "metrics")]
             unreported: Arc::default(),
         }
@@ -172,7 +172,8 @@ reporter,
 
     fn warn(&self, trouble: &'static str, error: Error) {
         let backend = self.backend.clone();
-        self.reporter.report(move || tracing::warn!(target: "tower_quota", %error, "{backend} {trouble}"));
+        self.reporter
+            .report(move || tracing::warn!(target: "tower_quota", %error, "{backend} {trouble}"));
     }
 
     /// The lock is released before anything is reported.

@@ -23,7 +23,8 @@ pub(crate) struct Reporter {
 
 impl Reporter {
     pub(super) fn start() -> std::io::Result<Self> {
-        let ((sender, reports), waiting) = (mpsc::channel::<Report>(), Arc::<AtomicUsize>::default());
+        let ((sender, reports), waiting) =
+            (mpsc::channel::<Report>(), Arc::<AtomicUsize>::default());
         let reporter = Self { thread: Some(sender), waiting: waiting.clone() };
         std::thread::Builder::new().name("tower-quota".into()).spawn(move || {
             for report in reports {

@@ -85,7 +85,8 @@ impl StoreThread {
         work: impl Fn(Micros, &[&[u8]]) -> (Vec<Change>, T) + Send + Sync + 'static,
     ) -> Result<T, Failure> {
         let ((batch, finding), (done, ended)) = (StoreBatch::new(keys, work), oneshot::channel());
-        let task = Task { batch, done, _turn: self.wait_for_turn().await.map_err(Failure::Unreachable)? };
+        let task =
+            Task { batch, done, _turn: self.wait_for_turn().await.map_err(Failure::Unreachable)? };
         let _a_refused_task_is_dropped = self.tasks.send(task);
         // The thread keeps the same limit, but cannot while the store blocks it.
         let Ok(ending) = timeout(self.time_limit, ended).await else {

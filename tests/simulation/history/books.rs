@@ -32,7 +32,8 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
         }
         // What is carried over is lost a whole counter at a time.
         let carries_over = history.setup.limits[LEDGER].policy == Policy::CarryOver;
-        let slack = lost * if carries_over { owed.unconfirmed + owed.doubtful + MOST_UNITS } else { MOST_UNITS };
+        let slack = lost
+            * if carries_over { owed.unconfirmed + owed.doubtful + MOST_UNITS } else { MOST_UNITS };
         let Owed { certain, unconfirmed, doubtful } = owed;
         let what = format!(
             "{counter:?} has {used}, for {certain} certain, {unconfirmed} unconfirmed and \

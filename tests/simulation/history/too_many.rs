@@ -38,8 +38,10 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
             let (budget, plan) = match (answer.is_by_policy, limit.policy) {
                 (false, _) => (Budget::Backend, plan),
                 // At midnight its hourly bucket takes over from what it remembered.
-(true, Policy::CarryOver) if limit.algorithm == Algorithm::CalendarDay => continue,
-(true, Policy::Local | Policy::CarryOver) => (Budget::Fallback(call.replica), share(plan, history)),
+                (true, Policy::CarryOver) if limit.algorithm == Algorithm::CalendarDay => continue,
+                (true, Policy::Local | Policy::CarryOver) => {
+                    (Budget::Fallback(call.replica), share(plan, history))
+                }
                 (true, Policy::Allow) => continue,
                 (true, Policy::Reject) => {
                     let what = "a policy of rejecting admitted it".into();
@@ -86,7 +88,8 @@ fn check_budget(
         // Under `carry_over` a fallback admits at most its share between two answers of the backend's,
         // however long ago the first was, and whether or not other replicas are cut off too.
         let may_have_heard = |call: &&Call| {
-            let is_all_by_policy = !call.answers.is_empty() && call.answers.iter().all(|it| it.is_by_policy);
+            let is_all_by_policy =
+                !call.answers.is_empty() && call.answers.iter().all(|it| it.is_by_policy);
             Budget::Fallback(call.replica) == budget && (call.max_wait() > 0 || !is_all_by_policy)
         };
         if limit.policy == Policy::CarryOver && limit.algorithm != Algorithm::InFlight {

@@ -112,7 +112,9 @@ impl Job {
             _ => self.is_kept_if_unsent().into(),
         };
         match &answers[..] {
-            [Err(failure @ Failure::Unreachable(_))] => return self.refuse(failure, records).into_iter().collect(),
+            [Err(failure @ Failure::Unreachable(_))] => {
+                return self.refuse(failure, records).into_iter().collect();
+            }
             [Err(failure)] => records.monitor.settlements_lost(settlements, failure.clone().into()),
             _ => {}
         }
@@ -135,7 +137,9 @@ impl Job {
     #[must_use]
     pub(super) fn refuse(mut self, failure: &Failure, records: &Records) -> Option<Job> {
         let kept = match self.caller.kind {
-            JobKind::Settlement { .. } if self.is_charge() && matches!(failure, Failure::Unreachable(_)) => {
+            JobKind::Settlement { .. }
+                if self.is_charge() && matches!(failure, Failure::Unreachable(_)) =>
+            {
                 self.caller.fail(failure);
                 return Some(self);
             }
@@ -143,9 +147,7 @@ impl Job {
                 records.monitor.settlements_lost(count, failure.clone().into());
                 None
             }
-            _ if self.is_kept_if_unsent() => {
-                Some(self.followed_by(self.request[0].as_check()))
-            }
+            _ if self.is_kept_if_unsent() => Some(self.followed_by(self.request[0].as_check())),
             _ => None,
         };
         self.caller.fail(failure);

@@ -105,7 +105,7 @@ impl<D: Driver> Pipeline<D> {
         ));
         if !self.has_noticed_fork.swap(true, SeqCst) {
             // Here, since its reporter has no thread either.
-tracing::warn!(target: "tower_quota", %error, "a backend is out of use, and the failure policy decides");
+            tracing::warn!(target: "tower_quota", %error, "a backend is out of use, and the failure policy decides");
         }
         Err(error)
     }

@@ -39,7 +39,8 @@ fn threads() -> Result<&'static Threads, Error> {
     match running.filter(|threads| threads.process == std::process::id()) {
         Some(threads) => Ok(threads),
         None => {
-            let failed = |cause| Error::unavailable(format!("cannot start a thread for I/O: {cause}"));
+            let failed =
+                |cause| Error::unavailable(format!("cannot start a thread for I/O: {cause}"));
             Ok(running.insert(Box::leak(Box::new(start().map_err(failed)?))))
         }
     }

@@ -72,7 +72,7 @@ impl<D: Driver> Worker<D> {
             last_reply: None,
             silent_since: None,
             probe_askers: Vec::new(),
-                    }
+        }
     }
 
     /// Ends when the backend's last handle is gone, and all that was queued is done.
