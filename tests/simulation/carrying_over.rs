@@ -60,8 +60,7 @@ fn a_client_gets_one_quota_however_often_the_backend_comes_and_goes() {
             let percent = 100 * got / with_no_outage;
             println!("{algorithm:?}, outages of {} ms: {got} for {with_no_outage}", each / MS);
             // What is written back counts from then, so where each unit has its own time, it lasts longer.
-            let least =
-                if matches!(algorithm, FixedWindow | SlidingWindow | Log) { 66 } else { 95 };
+            let least = if matches!(algorithm, SlidingWindow | Log) { 75 } else { 95 };
             assert!(
                 (least..105).contains(&percent),
                 "{algorithm:?}, {each}: {got} for {with_no_outage}"
@@ -78,7 +77,7 @@ fn afterwards_the_backend_counts_what_a_window_admitted() {
         let history =
             run(algorithm, 86_400 * SECOND, Policy::CarryOver, &[Span::new(SECOND, 5 * SECOND)]);
         let counted = history.readings.iter().rfind(|it| it.counter == COUNTER).unwrap().used;
-        // Each replica's first three calls fail, and it cannot know that they did not run.
-        assert_eq!(counted + 3 * 3, admitted(&history), "{algorithm:?}");
+        // Each replica's first call fails, and it cannot know that the call did not run.
+        assert_eq!(counted + 3, admitted(&history), "{algorithm:?}");
     }
 }

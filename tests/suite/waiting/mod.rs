@@ -71,6 +71,18 @@ fn in_an_outage_a_request_waits_for_the_local_share_or_is_rejected_at_once() {
     }
 }
 
+#[test]
+fn in_an_outage_a_waiter_sleeps_on_an_earlier_denial_of_another_cost() {
+    let backend = FaultyBackend::new(MemoryBackend::new().clock(ManualClock::new()));
+    let (limiter, log) = (Limiter::new(backend.clone()), limit("5/m sliding-log"));
+    drop(limiter.check_each(vec![Charge::new(&log, 1); 6]).now_or_never());
+    backend.fail();
+    let acquire =
+        |cost| limiter.acquire([Charge::new(&log, 1).cost(cost)], seconds(90.0)).now_or_never();
+    assert!(acquire(3).is_none());
+    assert_eq!(acquire(6).unwrap().unwrap_err().retry_after(), None);
+}
+
 #[cfg(feature = "metrics")]
 #[test]
 fn metrics_show_waiters_and_waits() {
