@@ -41,7 +41,7 @@ impl RedisBuilder {
 
     shared_options! {
         deadline: "It must be longer than the round trip to Redis.",
-        clock: "Use [`Clock::system`](crate::Clock::system) for a server that refuses `TIME` in scripts, and \
+        clock: "Use [`Clock::system`](crate::clock::Clock::system) for a server that refuses `TIME` in scripts, and \
             keep the replicas' clocks within a second of each other.",
     }
 
