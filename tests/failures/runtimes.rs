@@ -99,5 +99,7 @@ fn a_thousand_backends_share_one_thread() {
         let name = std::fs::read_to_string(task.as_ref().unwrap().path().join("comm"));
         name.is_ok_and(|name| name == "tower-quota\n")
     };
-    assert_eq!(std::fs::read_dir("/proc/self/task").unwrap().filter(is_ours).count(), 1);
+    let threads = || std::fs::read_dir("/proc/self/task").unwrap().filter(is_ours).count();
+    // Another runs for a moment whenever some test's backend has something to log.
+    crate::support::block_until("there is one thread", || threads() == 1);
 }

@@ -1,6 +1,8 @@
 //! Even traffic on three replicas, while the backend comes and goes.
 
-use super::history::{Algorithm, Backend, Cost, Counter, Ending, Fault, FaultKind, History, Limit};
+use super::history::{
+    Algorithm, Backend, Call, Cost, Counter, Ending, Fault, FaultKind, History, Limit,
+};
 use super::history::{MS, Micros, Plan, Policy, SECOND, Span, Verb};
 use super::script::{Conduct, Script, Step};
 use super::{violations, world};
@@ -9,8 +11,18 @@ const LASTS: Micros = 30 * SECOND;
 const QUOTA: u64 = 300;
 const COUNTER: Counter = Counter { limit: 1, key: 0 };
 
-/// Each replica has a request every 75 ms, which is four times a quota of ten seconds.
 fn run(algorithm: Algorithm, period: Micros, policy: Policy, outages: &[Span]) -> History {
+    run_with(algorithm, period, policy, FaultKind::Refusing, outages)
+}
+
+/// Each replica has a request every 75 ms, which together is a third more than a quota of ten seconds.
+fn run_with(
+    algorithm: Algorithm,
+    period: Micros,
+    policy: Policy,
+    kind: FaultKind,
+    outages: &[Span],
+) -> History {
     let Script { mut setup, steps } =
         (0..).map(Script::new).find(|it| it.setup.replicas == 3).unwrap();
     let plans = vec![Plan { limit: QUOTA, burst: QUOTA }];
@@ -20,7 +32,7 @@ fn run(algorithm: Algorithm, period: Micros, policy: Policy, outages: &[Span]) -
     (setup.backend, setup.has_lambda) = (Backend::Pipelined { partitions: 1 }, false);
     (setup.round_trip, setup.check_time, setup.queue_length) = (2 * MS, 0, 8_192);
     setup.start += 10 * SECOND - setup.start % (10 * SECOND);
-    let outage = |&span| Fault { kind: FaultKind::Refusing, span, replica: None, partition: None };
+    let outage = |&span| Fault { kind, span, replica: None, partition: None };
     setup.faults = outages.iter().map(outage).collect();
     let step = |number: u64| Step {
         at: number * 25 * MS,
@@ -80,4 +92,18 @@ fn afterwards_the_backend_counts_what_a_window_admitted() {
         // Each replica's first call fails, and it cannot know that the call did not run.
         assert_eq!(counted + 3, admitted(&history), "{algorithm:?}");
     }
+}
+
+#[test]
+fn a_worker_that_panics_is_started_again() {
+    let history = run_with(
+        Algorithm::Bucket,
+        10 * SECOND,
+        Policy::Local,
+        FaultKind::Panicking,
+        &[Span::new(SECOND, 3 * SECOND)],
+    );
+    let is_by_policy = |call: &Call| call.answers[0].is_by_policy;
+    assert!(history.calls.iter().any(is_by_policy));
+    assert!(!history.calls.iter().filter(|call| call.span.from > 4 * SECOND).any(is_by_policy));
 }

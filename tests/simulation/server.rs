@@ -154,6 +154,8 @@ impl<const IS_SERIAL: bool> FakeDriver<IS_SERIAL> {
         let fate = |kind| match kind {
             FaultKind::Refusing => Some(Fate::Refused),
             FaultKind::Silent => Some(Fate::Lost),
+            // Without the panic hook, which would print it.
+            FaultKind::Panicking => std::panic::resume_unwind(Box::new("the driver panics")),
             FaultKind::Flaky { one_in } if fastrand::u32(..one_in) == 0 => {
                 let delay = [50, 300, 1_500][fastrand::usize(..3)] * MS;
                 let fates = [Fate::Refused, Fate::Refused, Fate::Cut, Fate::Cut, Fate::Unanswered];

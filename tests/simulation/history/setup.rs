@@ -67,6 +67,8 @@ pub(crate) enum FaultKind {
     Silent,
     /// Probes succeed, but one call in so many fails, or loses its reply, or comes late.
     Flaky { one_in: u32 },
+    /// The driver panics whenever it is called.
+    Panicking,
     /// Nothing runs in the replica.
     Frozen,
     /// Every wall clock jumps, as the fault begins.

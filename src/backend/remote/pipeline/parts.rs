@@ -15,6 +15,7 @@ use crate::identity::Fingerprint;
 
 /// What the counters of one call must have in common.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only Redis has shards"))]
 pub(crate) enum Sharing {
     /// Their key, and so their hash tag.
     Key,

@@ -62,7 +62,7 @@ pub(crate) async fn restarting<F: Future<Output = ()>>(mut task: impl FnMut() ->
 
 fn start() -> std::io::Result<Threads> {
     let (report, started) = mpsc::channel();
-    let reporter = Reporter::start()?;
+    let reporter = Reporter::on_a_thread();
     std::thread::Builder::new().name("tower-quota".into()).spawn(move || {
         match Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
