@@ -66,6 +66,8 @@ pub(crate) struct Status {
     pub(crate) origin: Origin,
     /// Whether `now` is by the system's steady clock, which may be ahead of the wall clock.
     pub(crate) is_steady: bool,
+    /// Whether the fallback admitted it, and the backend is to be charged for it afterwards.
+    pub(crate) is_carried_over: bool,
 }
 
 impl Status {
@@ -92,6 +94,7 @@ impl Status {
             is_hidden,
             origin: Origin::Backend,
             is_steady: false,
+            is_carried_over: false,
             is_queued: false,
         }
     }

@@ -56,12 +56,13 @@ impl Fallback<'_> {
             Handling::Answered(status) => Some(*status),
             Handling::Local(_) => counted.next(),
         };
-        let statuses: Statuses = handlings.iter().filter_map(status).collect();
-        for ((check, answer), status) in checks.iter().zip(answers).zip(&statuses) {
+        let mut statuses: Statuses = handlings.iter().filter_map(status).collect();
+        let is_admitted = admits(&statuses);
+        for ((check, answer), status) in checks.iter().zip(answers).zip(&mut statuses) {
             // An unconditional charge is kept by the backend's own queue.
             let is_unsent = answer.as_ref().is_err_and(|failure| !failure.may_have_run());
-            if is_unsent && status.fits && check.op.need() > 0 && admits(&statuses) {
-                self.carry_over(check, status);
+            if is_unsent && status.fits && check.op.need() > 0 && is_admitted {
+                status.is_carried_over = self.carry_over(check, status);
             }
         }
         statuses
@@ -90,12 +91,12 @@ impl Fallback<'_> {
     }
 
     /// Settles a receipt that the fallback gave under the quota `share`.
-    pub(super) fn settle(self, check: &Check<'_>, share: Quota) {
+    pub(super) fn settle(self, check: &Check<'_>, share: Quota, is_carried_over: bool) {
         let status =
             self.memory.run_one(&Check { limit: &under_share(check.limit, share), ..*check });
         match check.op {
-            Op::Refund { .. } if self.carries_over(check) => self.remote.owe_less(check),
-            _ => self.carry_over(check, &status),
+            Op::Refund { .. } if is_carried_over => self.remote.owe_less(check),
+            _ => _ = self.carry_over(check, &status),
         }
     }
 
@@ -120,10 +121,12 @@ impl Fallback<'_> {
         }
     }
 
-    fn carry_over(self, check: &Check<'_>, local: &Status) {
-        if check.op.take() > 0 && local.origin != Origin::Uncounted && self.carries_over(check) {
-            self.remote.owe(check, local, self.memory.max_keys());
-        }
+    /// Returns whether the backend will be charged.
+    fn carry_over(self, check: &Check<'_>, local: &Status) -> bool {
+        check.op.take() > 0
+            && local.origin != Origin::Uncounted
+            && self.carries_over(check)
+            && self.remote.owe(check, local, self.memory.max_keys())
     }
 
     /// Units in flight need none of this, since their lease carries them over under every policy.

@@ -40,6 +40,7 @@ pub struct Receipt {
     share: Quota,
     ticket: Ticket,
     origin: Origin,
+    is_carried_over: bool,
     is_settled: bool,
 }
 
@@ -48,8 +49,16 @@ impl Receipt {
     pub(super) fn new(limiter: &Limiter, check: &Check<'_>, status: &Status) -> Option<Self> {
         (check.wants_receipt && status.fits && !check.quota().is_in_flight()).then(|| {
             let (check, share) = (check.into_owned(), status.quota);
-            let (ticket, origin) = (status.ticket(), status.origin);
-            Self { limiter: limiter.clone(), check, share, ticket, origin, is_settled: false }
+            let (ticket, Status { origin, is_carried_over, .. }) = (status.ticket(), *status);
+            Self {
+                limiter: limiter.clone(),
+                check,
+                share,
+                ticket,
+                origin,
+                is_carried_over,
+                is_settled: false,
+            }
         })
     }
 
@@ -129,7 +138,7 @@ impl Receipt {
                 written = Some(Box::pin(remote.settle(check)));
             }
             (Origin::Fallback, Some(remote)) => {
-                remote.fallback(&shared.memory).settle(&check, self.share)
+                remote.fallback(&shared.memory).settle(&check, self.share, self.is_carried_over)
             }
             (Origin::Uncounted, _) => {}
             _ => _ = shared.memory.run_one(&check),

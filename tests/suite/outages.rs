@@ -81,6 +81,14 @@ async fn nothing_that_fails_to_make_room_frees_a_key_that_was_denied() {
 }
 
 #[tokio::test]
+async fn a_denial_under_another_plan_leaves_the_first_standing() {
+    let (rig, free, paid) = (Rig::new(OnFailure::local()), limit("2/day"), limit("6/day"));
+    assert_eq!([rig.admitted(&paid).await, rig.admitted(&free).await], [6, 0]);
+    rig.backend.fail();
+    assert_eq!([rig.admitted(&paid).await, rig.admitted(&free).await], [0, 0]);
+}
+
+#[tokio::test]
 async fn a_lockout_holds_through_an_outage_for_every_cost() {
     for text in ["5/s", "5 in flight"] {
         let (rig, logins) = (Rig::new(OnFailure::local()), limit(text).lockout(seconds(900.0)));

@@ -51,14 +51,16 @@ struct Round {
 
 impl RemoteCounters {
     /// Notes what the check took from the fallback, whose counter then stood as `local`. At most `most`
-    /// counters have a debt.
-    pub(crate) fn owe(&self, check: &Check<'_>, local: &Status, most: usize) {
-        if !self.debts().with(|debts| debts.add(check, local, most)) {
+    /// counters have a debt, and for any other it returns false.
+    pub(crate) fn owe(&self, check: &Check<'_>, local: &Status, most: usize) -> bool {
+        let is_noted = self.debts().with(|debts| debts.add(check, local, most));
+        if !is_noted {
             let error =
                 Error::unavailable(format!("{most} counters wait to be carried over already"));
             self.monitor().settlements_lost(1, error);
         }
         self.see_to_debts();
+        is_noted
     }
 
     /// Starts the task that sends them. A backend that answers at once has no timers for it, and is

@@ -120,7 +120,8 @@ impl<'a> Place<'a> {
         }
         self.queues.locked(|by_counter, _| {
             let queue = find(by_counter, check.counter(), check.quota())?;
-            queue.units_ahead(self.number).or(self.queue.is_none().then_some(0))
+            let asking = self.queue.is_none().then(|| queue.turns.units_asked_again());
+            queue.units_ahead(self.number).into_iter().chain(asking).reduce(u64::saturating_add)
         })
     }
 

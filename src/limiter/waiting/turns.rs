@@ -107,6 +107,12 @@ impl Turns {
         })
     }
 
+    /// The units of the queue's first turn, while that is open. It only repeats a denial, in case room
+    /// came before the queue was there to hear of it, so its request will most likely sleep again.
+    pub(super) fn units_asked_again(&self) -> u64 {
+        if (self.count, self.open) == (1, 1) { self.claimed.try_into().unwrap_or(0) } else { 0 }
+    }
+
     pub(super) fn is_anyone_asking(&self) -> bool {
         self.open > 0
     }

@@ -20,7 +20,9 @@ async fn a_request_that_runs_for_five_leases_keeps_its_slot() {
     let (holder, other) = (replica().await, replica().await);
     let hold = holder.hold(&slots, KEY).await.unwrap();
     let key = redis.keys().into_iter().find(|key| key.contains("in-flight")).unwrap();
-    let stored = || redis.get::<Vec<u8>>(&format!("GET {key}"));
+    let value = || redis.get::<Vec<u8>>(&format!("GET {key}"));
+    let id = value()[20..28].to_vec();
+    let stored = || value()[20..].chunks(41).find(|entry| entry.starts_with(&id)).map(Vec::from);
     for _ in 0..6 {
         let before = stored();
         clock.advance(seconds(0.09));

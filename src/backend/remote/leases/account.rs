@@ -105,6 +105,12 @@ impl Account {
         self.is_idle() && !self.is_stored
     }
 
+    /// Whether there may be anything to renew. A first take has made no entry if it is denied, and one
+    /// whose answer has lain unread for `too_long` may have.
+    pub(super) fn may_have_entry(&self, too_long: Duration) -> bool {
+        self.is_stored || self.epoch_began.elapsed() >= too_long
+    }
+
     pub(super) fn is_in_doubt(&self) -> bool {
         self.is_in_doubt
     }

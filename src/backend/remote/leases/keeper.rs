@@ -37,7 +37,7 @@ pub(super) async fn keep(remote: RemoteCounters, lease: Duration) {
                 return;
             }
             if now >= renew_at {
-                ledger.begin_renewals();
+                ledger.begin_renewals(renew_every);
                 renew_at = now + renew_every;
             }
             if now >= retry_at {

@@ -107,11 +107,11 @@ impl Ledger {
         true
     }
 
-    /// Lists every account for renewal.
-    pub(super) fn begin_renewals(&mut self) {
+    /// Lists the accounts for renewal, in a round that comes `every` so often.
+    pub(super) fn begin_renewals(&mut self, every: Duration) {
         // Starting over would never reach the end of a round that is slow.
         if self.renewals.is_empty() {
-            self.renewals = self.oldest_first(|_| true).into();
+            self.renewals = self.oldest_first(|account| account.may_have_entry(every)).into();
         }
     }
 
