@@ -288,7 +288,7 @@ fn standing_clock(text: &str) -> Result<ManualClock, String> {
     let instant =
         instant.map_err(|_| "write a date, a time and an offset: 2027-01-31T09:30:00Z")?;
     let clock = ManualClock::new();
-    clock.set(instant.into());
+    clock.set(instant.try_into().unwrap_or(std::time::UNIX_EPOCH));
     // The clock stops at the ends of its range.
     let shown = jiff::Timestamp::try_from(clock.now());
     let is_in_range = shown.is_ok_and(|shown| shown.as_microsecond() == instant.as_microsecond());

@@ -7,6 +7,8 @@ mod calendar_text;
 mod number;
 mod text;
 mod zone;
+#[cfg(feature = "time-zones")]
+mod zone_data;
 
 use std::time::Duration;
 
@@ -79,7 +81,9 @@ impl Quota {
         Self::per(limit, HOUR)
     }
 
-    /// `limit` units in 24 hours.
+    /// `limit` units in 24 hours, from a bucket that starts full and refills all day. So one day can admit
+    /// twice `limit`. For at most `limit` from midnight to midnight, use
+    /// [`per_calendar_day`](Self::per_calendar_day).
     pub const fn per_day(limit: u64) -> Self {
         Self::per(limit, DAY)
     }

@@ -92,9 +92,10 @@ mod named {
     use std::collections::BTreeMap;
     use std::sync::{Mutex, OnceLock, PoisonError};
 
-    use jiff::tz::{self, TimeZone, TimeZoneDatabase};
+    use jiff::tz::TimeZone;
 
     use crate::error::quoted;
+    use crate::quota::zone_data;
 
     /// The IANA database has about 600 names.
     const MAX_ZONES: usize = 2_048;
@@ -113,9 +114,7 @@ mod named {
         if let Some(&index) = indices().get(&lower_case) {
             return Ok(index);
         }
-        // Some systems leave out old names, such as the Asia/Calcutta that browsers still report.
-        let zone = tz::db().get(name).or_else(|_| TimeZoneDatabase::bundled().get(name));
-        let Some(zone) = zone.ok().filter(|zone| zone.iana_name().is_some()) else {
+        let Some(zone) = zone_data::find(name).filter(|zone| zone.iana_name().is_some()) else {
             return Err(format!(
                 "{} is not a known time zone; use an IANA name such as Asia/Tokyo, or an offset \
                  such as +09:00",

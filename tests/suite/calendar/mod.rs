@@ -34,7 +34,7 @@ const ZONES: [&str; 10] = [
 /// A date, or a date and a time, in UTC.
 pub(crate) fn utc(text: &str) -> SystemTime {
     let local: jiff::civil::DateTime = text.parse().unwrap();
-    jiff::tz::Offset::UTC.to_timestamp(local).unwrap().into()
+    jiff::tz::Offset::UTC.to_timestamp(local).unwrap().try_into().unwrap()
 }
 
 pub(crate) fn between(start: &str, end: &str) -> Range<SystemTime> {

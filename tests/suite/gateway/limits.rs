@@ -90,7 +90,7 @@ on_backends! {
         assert_eq!([&budget["limit"], &budget["used"]], [200, 200]);
         let renews: Timestamp = budget["renews"].as_str().unwrap().parse().unwrap();
         assert!(renews.to_string().ends_with("-15T09:30:00Z"), "{renews}");
-        let began = (renews.to_zoned(TimeZone::UTC) - 1.month()).timestamp();
+        let began = (renews.to_zoned_datetime(TimeZone::UTC) - 1.month()).timestamp();
         assert!(began <= Timestamp::now() && before < renews);
 
         let seconds_from = |time: Timestamp| (renews.as_second() - time.as_second()) as u64;
