@@ -86,20 +86,3 @@ pub(crate) fn quoted(value: &str) -> String {
         None => format!("{value:?}"),
     }
 }
-
-/// A URL that did not parse, without anything that could be a password: all before the last `@`,
-/// and all after the first `?` or `#`. A password may hold any of those, and then the two overlap.
-#[cfg(any(feature = "redis", feature = "postgres"))]
-pub(crate) fn redacted(url: &str) -> String {
-    let is_scheme = |text: &str| text.chars().all(|it| it.is_ascii_alphanumeric() || it == '+');
-    let scheme = url.split_once("://").filter(|(scheme, _)| is_scheme(scheme));
-    let (scheme, rest) = url.split_at(scheme.map_or(0, |(scheme, _)| scheme.len() + 3));
-    let (start, end) = (rest.rfind('@').map(|at| at + 1), rest.find(['?', '#']));
-    let (login, query) = (start.map_or("", |_| "***@"), end.map_or("", |_| "?***"));
-    match rest.get(start.unwrap_or(0)..end.unwrap_or(rest.len())) {
-        // A login whose `@` and host are missing.
-        Some(place) if start.is_none() && place.starts_with(':') => format!("{scheme}***"),
-        Some(place) => format!("{scheme}{login}{place}{query}"),
-        None => format!("{scheme}***"),
-    }
-}

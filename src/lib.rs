@@ -118,8 +118,8 @@
 //!
 //! let emails = Limit::new("emails", Quota::per_second(100).with_burst(1))?;
 //! for _ in 0..3 {
-//!     limiter.acquire([Charge::new(&emails, "example.com")], Duration::from_secs(5)).await?;
-//!     // Send one. They go 10 ms apart.
+//!     let _admission = limiter.acquire([Charge::new(&emails, "example.com")], Duration::from_secs(5)).await?;
+//!     // Send one. They go 10 ms apart. Under a quota in flight, `_admission` holds its place.
 //! }
 //! # Ok(())
 //! # }
@@ -168,13 +168,14 @@
 //!
 //! | Feature | What it adds |
 //! |---|---|
-//! | `axum` (default) | axum's peer address and routes as keys, and `IntoResponse` for [`Denial`] |
+//! | `axum` (default) | axum's peer address and routes as keys, [`Admission`] as an extractor, and `IntoResponse` for [`Denial`] |
 //! | `tonic` | tonic's peer address, `NamedService`, and `Status` from [`Denial`] |
 //! | `redis` | `RedisBackend`, for one server |
 //! | `redis-cluster`, `redis-sentinel` | Redis Cluster and Sentinel |
 //! | `tokio-rustls-comp`, `tokio-native-tls-comp` | `rediss://` URLs. With rustls, the application installs the crypto provider |
-//! | `postgres` | `PostgresBackend`, on sqlx |
+//! | `postgres` | `PostgresBackend`, on sqlx 0.8 |
 //! | `postgres-rustls`, `postgres-native-tls` | TLS to Postgres |
+//! | `postgres-sqlx-09` | `PostgresBackend` on sqlx 0.9, in place of those three. It needs Rust 1.94 |
 //! | `time-zones` | Named zones, such as `Asia/Tokyo`, in calendar quotas |
 //! | `serde` | [`Quota`] and the other settings in configuration files, in their text forms |
 //! | `metrics` | Counts and latencies, through the `metrics` crate |
@@ -209,8 +210,8 @@ mod simulation;
 pub mod test_util;
 
 pub use backend::{Backend, MemoryBackend};
-#[cfg(feature = "postgres")]
-pub use backend::{PostgresBackend, PostgresBuilder};
+#[cfg(any(feature = "postgres", feature = "postgres-sqlx-09"))]
+pub use backend::{PostgresBackend, PostgresBuilder, PostgresCredentials};
 #[cfg(feature = "redis")]
 pub use backend::{RedisBackend, RedisBuilder, RedisCredentials};
 pub use backend::{Store, StoreBackend, StoreBatch, StoreBuilder, StoreError, StoreWrite};

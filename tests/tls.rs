@@ -153,6 +153,34 @@ async fn postgres_is_verified_and_given_a_client_certificate() {
         let error = refused.deadline(PATIENCE).connect().await.unwrap_err().to_string();
         assert!(error.contains("certificate"), "{error}");
     }
+    let with = |options: &str| {
+        let url = format!("{}?user=limiter&{identity}&{options}", server.url());
+        PostgresBackend::builder(url).deadline(PATIENCE).connect()
+    };
+    let required =
+        |trusted: &Certificates| format!("sslmode=require&sslrootcert={}", trusted.path("ca"));
+    let pool =
+        sqlx::PgPool::connect_lazy(&format!("{}?{}", server.url(), required(&strangers))).unwrap();
+    for refused in [
+        with(&required(&strangers)).await,
+        with("sslrootcert=system").await,
+        PostgresBackend::sqlx(&pool).deadline(PATIENCE).connect().await,
+    ] {
+        assert!(refused.unwrap_err().to_string().contains("certificate"));
+    }
+    let missing = with("sslmode=verify-full&sslrootcert=/no/such/file").await.unwrap_err();
+    assert!(missing.to_string().contains("sslrootcert"), "{missing}");
+    // The role is let in only over TLS.
+    for options in [&required(&ours), "ssl=true", "sslmode=require&channel_binding=require"] {
+        with(options).await.unwrap();
+    }
+    let url = format!("{}?user=limiter&{identity}&sslrootcert=system", server.url());
+    let flags = ["--listen", "127.0.0.1:0", "--on-failure", "reject", "--postgres", &url];
+    let trusting = Example::start(
+        Example::command("playground").args(flags).env("SSL_CERT_FILE", ours.path("ca")),
+    );
+    until("the system's roots serve", async || trusting.get("/", &[]).await.status == 200).await;
+
     let decision = patient_on(backend(&ours, &identity)).await.check(&limit("9/day"), 1).await;
     assert_eq!((decision.remaining(), decision.is_fallback()), (Some(8), false));
 }

@@ -23,4 +23,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.88 --profile minimal
-      - run: cargo +1.88 check --locked --all-features
+      # sqlx 0.9 needs a later Rust.
+      - run: |
+          source scripts/common.sh
+          cargo +1.88 check --locked --features "$(features_of Cargo.toml | grep -v sqlx-09 | paste -s -d , -)"

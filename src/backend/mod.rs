@@ -1,9 +1,13 @@
 //! The backends, each of which applies a set of charges atomically.
 
+#[cfg(any(feature = "redis", feature = "postgres", feature = "postgres-sqlx-09"))]
+mod address;
+#[cfg(any(feature = "redis", feature = "postgres", feature = "postgres-sqlx-09"))]
+mod credentials;
 #[cfg(feature = "test-util")]
 mod faulty;
 mod memory;
-#[cfg(feature = "postgres")]
+#[cfg(any(feature = "postgres", feature = "postgres-sqlx-09"))]
 mod postgres;
 #[cfg(feature = "redis")]
 mod redis;
@@ -15,8 +19,8 @@ pub(crate) mod store;
 pub use faulty::FaultyBackend;
 pub use memory::MemoryBackend;
 pub(crate) use memory::{DEFAULT_MAX_KEYS, MemoryCounters};
-#[cfg(feature = "postgres")]
-pub use postgres::{PostgresBackend, PostgresBuilder};
+#[cfg(any(feature = "postgres", feature = "postgres-sqlx-09"))]
+pub use postgres::{PostgresBackend, PostgresBuilder, PostgresCredentials};
 pub(crate) use room::RoomListener;
 pub(crate) use sealed::{Built, Counters, IntoCounters};
 #[cfg(fuzzing)]

@@ -201,3 +201,33 @@ async fn usage_names_the_cause_of_its_failure_before_an_outage_is_declared() {
     let error = limiter.usage(&limit("9/day"), "ada").await.unwrap_err().to_string();
     assert!(error.contains(&server.port.number.to_string()), "{error}");
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_idle_connection_has_a_keepalive() {
+    let server = Server::start();
+    let _limiter = patient(server.backend()).await;
+    // A socket's line has its peer's address third, and its running timer sixth. Timer 2 is the keepalive.
+    let (peer, sockets) =
+        (format!(":{:04X}", server.port.number), || std::fs::read_to_string("/proc/net/tcp"));
+    let has_keepalive = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        fields[2].ends_with(&peer) && fields[5].starts_with("02:")
+    };
+    crate::support::until("it has one", async || sockets().unwrap().lines().any(has_keepalive))
+        .await;
+}
+
+#[tokio::test]
+async fn a_cluster_node_with_no_host_is_named() {
+    let node = Server::with(crate::support::Cluster::CONFIG);
+    crate::support::Cluster::of_one(&node);
+    let cluster =
+        || RedisBackend::cluster([node.url()]).deadline(crate::support::PATIENCE).connect();
+    cluster().await.unwrap();
+    // Before Redis 7 every node has an address.
+    if node.try_run::<()>("CONFIG SET cluster-preferred-endpoint-type hostname").is_ok() {
+        let error = cluster().await.unwrap_err().to_string();
+        assert!(error.contains("cluster-announce-hostname"), "{error}");
+    }
+}

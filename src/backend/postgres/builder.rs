@@ -2,11 +2,12 @@
 
 use std::fmt;
 
-use super::PostgresBackend;
 use super::sql::Table;
 use super::store::PostgresStore;
 use super::target::Target;
+use super::{PostgresBackend, PostgresCredentials};
 use crate::backend::StoreBuilder;
+use crate::backend::credentials::Hook;
 use crate::backend::remote::{Settings, shared_options};
 use crate::error::Error;
 
@@ -39,6 +40,35 @@ impl PostgresBuilder {
     /// It is read as SQL reads a name: in lower case, unless it is in double quotes.
     pub fn table(mut self, table: impl Into<String>) -> Self {
         self.table = table.into();
+        self
+    }
+
+    /// Asks `hook` for credentials before each new connection, for a password that rotates or a token
+    /// that expires. They replace those of the URL or the pool.
+    ///
+    /// It runs apart from the application's runtimes, in a Tokio context of the crate's own. If it
+    /// fails, or takes more than 2 seconds, so does that connection, and its error is logged. A
+    /// request may be waiting meanwhile, so have the hook cache a token until it expires.
+    ///
+    /// ```
+    /// use tower_quota::{PostgresBackend, PostgresCredentials};
+    ///
+    /// let backend = PostgresBackend::builder("postgres://limiter@db/shop")
+    ///     .credentials(|| async {
+    ///         let password = tokio::fs::read_to_string("/run/secrets/postgres").await?;
+    ///         Ok::<_, std::io::Error>(PostgresCredentials::new(password.trim()))
+    ///     })
+    ///     .connect_lazy();
+    /// assert!(backend.is_ok());
+    /// ```
+    pub fn credentials<F, E>(mut self, hook: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<PostgresCredentials, E>> + Send + 'static,
+        E: Into<Box<dyn std::error::Error + Send + Sync>>,
+    {
+        if let Ok(target) = &mut self.target {
+            target.credentials = Some(Hook::new(hook));
+        }
         self
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Several go in one message, so that a transaction takes two round trips. Such a message cannot have
 //! parameters, and so carries literals: numbers, hex, and keys that go through [`text`]. It names no
-//! prepared statement and sets nothing beyond its transaction, as PgBouncer's transaction mode needs.
+//! prepared statement and relies on no setting beyond its transaction, as PgBouncer's transaction mode needs.
 
 use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -15,12 +15,54 @@ const MAX_NAME_BYTES: usize = 63;
 /// Far more than any real value. A larger one is damaged, and is not fetched.
 const MAX_VALUE_BYTES: usize = 1 << 20;
 
+/// The first message on a connection. Its last row is "0" if the server has no `tcp_user_timeout` there.
+///
+/// sqlx cannot turn on TCP's keepalive, so the server is asked to, unless its own is already as quick.
+/// That keeps a NAT or a balancer from forgetting an idle connection, and takes no query.
+pub(super) const GREETING: &str = "\
+    SELECT set_config('tcp_keepalives_idle', '60', false) \
+        WHERE current_setting('tcp_keepalives_idle')::int NOT BETWEEN 1 AND 60; \
+    SELECT set_config('tcp_user_timeout', '1000', true)";
+
+/// Displays as the statements that begin a transaction.
+#[derive(Clone, Copy)]
+pub(super) struct Begin {
+    /// A server that lacks it, as on macOS and Windows, logs a line each time that it is set.
+    pub(super) has_tcp_user_timeout: bool,
+}
+
 /// A replica that freezes holds its keys while its statement waits for others, and then while it is
-/// idle or leaves the reply unread. These end that within two seconds. A stricter isolation level would
-/// fail where this one waits, and with stale statistics the planner would scan the whole table.
-const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
-    SET LOCAL statement_timeout = 750; SET LOCAL idle_in_transaction_session_timeout = 1000; \
-    SET LOCAL tcp_user_timeout = 1000; SET LOCAL enable_seqscan = off";
+/// idle or leaves the reply unread. The time-outs end that within two seconds. A stricter isolation level
+/// would fail where this one waits, and with stale statistics the planner would scan the whole table.
+impl fmt::Display for Begin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 750; \
+             SET LOCAL idle_in_transaction_session_timeout = 1000; SET LOCAL enable_seqscan = off",
+        )?;
+        f.write_str(if self.has_tcp_user_timeout {
+            "; SET LOCAL tcp_user_timeout = 1000"
+        } else {
+            ""
+        })
+    }
+}
+
+/// Names a transaction to another connection.
+#[derive(Clone, Copy)]
+pub(super) struct Transaction {
+    /// After a failover, the id alone could be that of another transaction.
+    pub(super) process: i32,
+    pub(super) id: u32,
+}
+
+impl Transaction {
+    /// It has a row for as long as the transaction runs, since each holds a lock on its own id.
+    pub(super) fn find(self) -> String {
+        let Self { process, id } = self;
+        format!("SELECT 1 FROM pg_locks WHERE pid = {process} AND transactionid = '{id}'")
+    }
+}
 
 /// A table's name, which displays quoted.
 #[derive(Clone)]
@@ -38,10 +80,12 @@ impl Table {
         })
     }
 
-    /// `IF NOT EXISTS` alone fails when two replicas start together.
+    /// `IF NOT EXISTS` alone fails when two replicas start together. The commit does not wait for a standby,
+    /// which might be for ever. That of the batch which follows does.
     pub(super) fn create(&self) -> String {
         format!(
-            "BEGIN; SELECT pg_advisory_xact_lock(hashtext('tower-quota')); \
+            "BEGIN; SET LOCAL statement_timeout = 2000; SET LOCAL synchronous_commit = local; \
+             SELECT pg_advisory_xact_lock(hashtext('tower-quota')); \
              CREATE TABLE IF NOT EXISTS {self} (\
                  key text COLLATE \"C\" PRIMARY KEY, value bytea NOT NULL, expires timestamptz NOT NULL\
              ) WITH (fillfactor = 80); COMMIT"
@@ -49,19 +93,20 @@ impl Table {
     }
 
     /// Begins a transaction, and locks the keys in their order. The rows are each key that has a value,
-    /// with that in hex, and then the time in microseconds.
+    /// with that in hex, and then the time in microseconds with the [`Transaction`].
     ///
     /// A missing row cannot be locked, so it is inserted empty. `WHERE false` locks the others without
     /// rewriting them.
-    pub(super) fn lock_and_read(&self, keys: &[String]) -> String {
+    pub(super) fn lock_and_read(&self, begin: Begin, keys: &[String]) -> String {
         let keys = array(keys.iter().map(String::as_str));
         format!(
-            "{BEGIN}; \
+            "{begin}; \
              INSERT INTO {self} (key, value, expires) SELECT unnest({keys}), '', now() \
                  ON CONFLICT (key) DO UPDATE SET value = '' WHERE false; \
              SELECT key, encode(value, 'hex') FROM {self} \
                  WHERE key = ANY ({keys}) AND length(value) BETWEEN 1 AND {MAX_VALUE_BYTES}; \
-             SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+             SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint, \
+                 pg_backend_pid(), pg_current_xact_id()::xid"
         )
     }
 
@@ -87,10 +132,10 @@ impl Table {
 
     /// Looks at so many rows after a key, and deletes those that have expired. It never waits for a
     /// row, and so cannot deadlock. Its one row is the last key, the rows seen and the rows deleted.
-    pub(super) fn sweep(&self, after: &str, rows: usize) -> String {
+    pub(super) fn sweep(&self, begin: Begin, after: &str, rows: usize) -> String {
         let after = text(after);
         format!(
-            "{BEGIN}; SET LOCAL synchronous_commit = off; \
+            "{begin}; SET LOCAL synchronous_commit = off; \
              WITH seen AS (SELECT key, expires FROM {self} WHERE key > {after} ORDER BY key LIMIT {rows}), \
              expired AS (SELECT key FROM {self} \
                  WHERE key = ANY (ARRAY(SELECT key FROM seen WHERE expires < now())) AND expires < now() \

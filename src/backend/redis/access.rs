@@ -6,13 +6,17 @@ use std::time::Duration;
 use redis::aio::MultiplexedConnection;
 use redis::io::AsyncDNSResolver;
 use redis::{AsyncConnectionConfig, ConnectionAddr, ConnectionInfo, ErrorKind, RedisResult};
+use tokio::task::JoinSet;
 
-use super::credentials::Hook;
+use super::credentials::{Hook, Renewal};
 use crate::error::Error;
 
 /// Long enough for TLS across regions, and short enough that an attempt which was lost in the
 /// network does not delay recovery much.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What a cluster calls a node when it is to announce host names, and that node has none.
+const UNKNOWN_HOST: &str = "?";
 
 /// What the builder adds to, or overrides in, the data nodes' URLs.
 #[derive(Clone, Default)]
@@ -32,6 +36,18 @@ pub(super) struct Dialer {
     server: ConnectionInfo,
     credentials: Option<Hook>,
     tls_server_name: Option<String>,
+}
+
+/// An open connection. Dropping it ends the task that keeps it logged in, if it has one.
+pub(super) struct Connection {
+    pub(super) handle: MultiplexedConnection,
+    renewal: JoinSet<()>,
+}
+
+impl From<MultiplexedConnection> for Connection {
+    fn from(handle: MultiplexedConnection) -> Self {
+        Self { handle, renewal: JoinSet::new() }
+    }
 }
 
 impl Access {
@@ -112,13 +128,22 @@ impl Dialer {
     }
 
     /// Resolves the address, and asks the hook for credentials, afresh each time.
-    pub(super) async fn dial(&self) -> RedisResult<MultiplexedConnection> {
+    pub(super) async fn dial(&self) -> RedisResult<Connection> {
+        if let ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. } = self.address()
+            && host == UNKNOWN_HOST
+        {
+            let cause =
+                "the cluster does not know its host; set cluster-announce-hostname on that node";
+            return Err((ErrorKind::InvalidClientConfig, cause).into());
+        }
+        let mut renew_after = None;
         let (mut address, mut login) =
             (self.address().clone(), self.server.redis_settings().clone());
         if let Some(hook) = &self.credentials {
-            let credentials = hook.call(CONNECT_TIMEOUT).await.map_err(|cause| {
+            let credentials = hook.call().await.map_err(|cause| {
                 (ErrorKind::AuthenticationFailed, "the credentials hook failed", cause.to_string())
             })?;
+            renew_after = credentials.renew_after;
             login = login.set_password(credentials.password);
             if let Some(username) = credentials.username {
                 login = login.set_username(username);
@@ -133,7 +158,19 @@ impl Dialer {
             config = config.set_dns_resolver(RealHost(std::mem::replace(host, name.clone())));
         }
         let server = self.server.clone().set_addr(address).set_redis_settings(login);
-        redis::Client::open(server)?.get_multiplexed_async_connection_with_config(&config).await
+        let client = redis::Client::open(server)?;
+        let mut connection =
+            Connection::from(client.get_multiplexed_async_connection_with_config(&config).await?);
+        if let Some((hook, wait)) = self.credentials.clone().zip(renew_after) {
+            let renewal = Renewal {
+                hook,
+                connection: connection.handle.clone(),
+                username: self.server.redis_settings().username().map(str::to_owned),
+                address: self.address().to_string(),
+            };
+            connection.renewal.spawn(renewal.run(wait));
+        }
+        Ok(connection)
     }
 }
 

@@ -58,7 +58,8 @@ impl RedisBuilder {
     }
 
     /// Asks `hook` for the data nodes' credentials before each new connection, for a password that
-    /// rotates or a token that expires.
+    /// rotates or a token that expires. With [`RedisCredentials::renew_after`] it is also asked while a
+    /// connection is open.
     ///
     /// It runs apart from the application's runtimes, in a Tokio context of the crate's own. If it
     /// fails, or takes more than 2 seconds, so does that connection, and its error is logged. A

@@ -36,9 +36,6 @@ pub(super) enum Deployment {
 impl Deployment {
     /// The deployment, and its name in messages.
     pub(super) fn new(target: Target, access: &Access) -> Result<(Self, String), Error> {
-        #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
-        let parse_all =
-            |urls: &[String]| urls.iter().map(|url| url::parse(url)).collect::<Result<Vec<_>, _>>();
         let node = match target {
             Target::Url(url) => Node::new("Redis at", access.dialer(url::parse(&url)?)?),
             Target::Pool(pool) if access.is_empty() => {
@@ -51,13 +48,14 @@ impl Deployment {
             }
             #[cfg(feature = "redis-cluster")]
             Target::Cluster(urls) => {
-                let seeds = parse_all(&urls)?;
+                let seeds = url::parse_all(&urls)?;
                 let name = format!("Redis Cluster at {}", url::addresses(&seeds));
                 return Ok((Self::Cluster(Box::new(Cluster::new(seeds, access)?)), name));
             }
             #[cfg(feature = "redis-sentinel")]
             Target::Sentinel { urls, master_name } => {
-                let (servers, master) = (parse_all(&urls)?, crate::error::quoted(&master_name));
+                let (servers, master) =
+                    (url::parse_all(&urls)?, crate::error::quoted(&master_name));
                 let name =
                     format!("Redis {master} of the sentinels at {}", url::addresses(&servers));
                 let sentinels = Sentinels::new(servers, master_name, access)?;

@@ -73,12 +73,12 @@ impl RedisBackend {
         Self::builder(url).connect().await
     }
 
-    /// RedisSettings for one server.
+    /// Settings for one server.
     pub fn builder(url: impl AsRef<str>) -> RedisBuilder {
         RedisBuilder::new(Target::Url(url.as_ref().to_owned()))
     }
 
-    /// RedisSettings for the server of the application's deadpool-redis 0.23 pool.
+    /// Settings for the server of the application's deadpool-redis 0.23 pool.
     ///
     /// The pool's manager makes one connection, which is kept and does not count towards the pool's
     /// size.
@@ -86,7 +86,7 @@ impl RedisBackend {
         RedisBuilder::new(Target::Pool(pool.clone()))
     }
 
-    /// RedisSettings for a Redis Cluster, given the URLs of some of its nodes.
+    /// Settings for a Redis Cluster, given the URLs of some of its nodes.
     ///
     /// Limits on one key are charged atomically. Limits on different keys are charged key by key, a
     /// round trip for each, and given back on a denial: never too many, but a concurrent request may
@@ -96,7 +96,7 @@ impl RedisBackend {
         RedisBuilder::new(Target::Cluster(owned(urls)))
     }
 
-    /// RedisSettings for whichever server the sentinels at these URLs call the primary of `master_name`.
+    /// Settings for whichever server the sentinels at these URLs call the primary of `master_name`.
     ///
     /// Credentials in the URLs are the sentinels'. Give the data nodes' with
     /// [`username`](RedisBuilder::username) and [`password`](RedisBuilder::password). The data

@@ -6,11 +6,11 @@ use std::{fmt, sync::Arc, time::Duration};
 use arc_swap::ArcSwapOption;
 use deadpool::managed::Manager as _;
 use futures_util::future::poll_immediate;
-use redis::aio::{ConnectionLike, MultiplexedConnection};
+use redis::aio::ConnectionLike;
 use redis::{FromRedisValue, Pipeline, RedisError, RedisResult, Value};
 use tokio::time::timeout;
 
-use super::access::{CONNECT_TIMEOUT, Dialer};
+use super::access::{CONNECT_TIMEOUT, Connection, Dialer};
 use crate::backend::remote::Disconnected;
 use crate::error::Error;
 
@@ -21,7 +21,7 @@ pub(super) struct Node {
     /// For messages. It holds no credentials.
     name: String,
     source: Source,
-    connection: ArcSwapOption<MultiplexedConnection>,
+    connection: ArcSwapOption<Connection>,
     /// Of the calls that find no connection, one dials and the others wait for it.
     dialing: tokio::sync::Mutex<()>,
 }
@@ -59,7 +59,7 @@ impl Node {
                 let created = timeout(CONNECT_TIMEOUT, pool.manager().create()).await;
                 let mut connection = created.map_err(std::io::Error::from)??;
                 connection.set_response_timeout(POOL_RESPONSE_TIMEOUT);
-                connection
+                connection.into()
             }
         };
         self.connection.store(Some(Arc::new(connection)));
@@ -73,7 +73,7 @@ impl Node {
         commands: &Pipeline,
     ) -> Result<RedisResult<Vec<Value>>, Disconnected> {
         let kept = self.connection.load_full().ok_or(Disconnected)?;
-        let mut connection = MultiplexedConnection::clone(&kept);
+        let mut connection = kept.handle.clone();
         let mut replies = pin!(connection.req_packed_commands(commands, 0, commands.len()));
         match poll_immediate(&mut replies).await {
             // The connection's task shares this thread, and so cannot have run yet. It must have ended.

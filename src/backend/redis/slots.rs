@@ -1,6 +1,7 @@
 //! Which node of a cluster holds which keys.
 
 use std::io::Write;
+use std::net::IpAddr;
 
 use redis::Value;
 
@@ -25,10 +26,13 @@ pub(super) struct SlotMap {
 }
 
 impl Address {
-    /// A node that does not know the host by which it is reached names none.
+    /// No host, or one such as `0.0.0.0`, stands for the host that answered. `?` does not: it is a node
+    /// that nobody can name, which keeps its place so that only its own keys fail.
     pub(super) fn announced(host: &str, port: u16, announcer: &Address) -> Self {
-        let host = if matches!(host, "" | "?") { &announcer.host } else { host };
-        Self { host: host.trim_matches(['[', ']']).to_owned(), port }
+        let host = host.trim_matches(['[', ']']);
+        let is_announcer =
+            host.is_empty() || host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
+        Self { host: if is_announcer { &announcer.host } else { host }.to_owned(), port }
     }
 }
 
@@ -76,5 +80,19 @@ impl SlotMap {
     pub(super) fn tag_on(&self, shard: usize) -> KeyId {
         let mut tags = (0..64 * SLOTS as u64).map(|number| Key::from(number).id());
         tags.find(|&tag| self.shard_of(tag) == shard).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Address;
+
+    /// On loopback every one of these would reach the server, so no real cluster can tell them apart.
+    #[test]
+    fn only_a_missing_or_unspecified_host_is_the_announcers() {
+        let announcer = Address { host: "seed".into(), port: 1 };
+        let hosts = ["", "0.0.0.0", "::", "[::]", "?", "[::1]", "node"];
+        let read = hosts.map(|host| Address::announced(host, 2, &announcer).host);
+        assert_eq!(read, ["seed", "seed", "seed", "seed", "?", "::1", "node"]);
     }
 }

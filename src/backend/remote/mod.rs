@@ -24,6 +24,8 @@ pub(crate) use leases::LeasedChecks;
 pub(crate) use monitor::Monitor;
 #[cfg(any(feature = "redis", test))]
 pub(crate) use pipeline::parts;
+#[cfg(any(feature = "redis", feature = "postgres", feature = "postgres-sqlx-09"))]
+pub(crate) use pipeline::reporter;
 #[cfg(feature = "test-util")]
 pub(crate) use pipeline::runtime;
 pub(crate) use pipeline::{Disconnected, Driver, Pipeline, Reply, Request};

@@ -1,5 +1,6 @@
 //! Postgres crashes, freezes and turns read-only, and its replicas contend.
 
+mod connections;
 mod traffic;
 
 use std::time::{Duration, Instant};

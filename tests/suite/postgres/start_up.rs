@@ -68,11 +68,13 @@ async fn a_wrong_address_password_or_database_is_named() {
 async fn a_role_that_may_not_create_needs_the_documented_sql_and_all_of_it() {
     let server = Postgres::shared();
     server.run("CREATE ROLE limiter LOGIN PASSWORD 'secret'");
-    server.run("CREATE SCHEMA locked; GRANT USAGE ON SCHEMA locked TO limiter");
+    server.run("CREATE SCHEMA locked");
     let backend = || {
         PostgresBackend::builder(url("limiter:secret", &server.port, "postgres"))
             .table("Locked.tower_quota")
     };
+    assert_names(&refusal(backend()).await, "USAGE on its schema");
+    server.run("GRANT USAGE ON SCHEMA locked TO limiter");
     assert_names(&refusal(backend()).await, "is missing, and cannot be created: permission denied");
 
     server.run(&format!("SET search_path = locked; {}", super::stored_format::documented_sql()));
