@@ -5,12 +5,20 @@ if uses_calendar == 1 then
   local FORMAT, BYTES = '<I4ddddd', 44
   local SECOND, WINDOWS_SENT = 1000000, 3
 
-  -- Even an unused window is kept to its end, because a refund does not move it.
-  local function store(generation, written, locked_until, starts, ends, used)
-    return pack_bytes(FORMAT, generation, written, locked_until, starts, ends, used), ends
+  -- A window within the one up to the quota's exact end was a guess at it, and runs to that end.
+  local function true_end(quota, starts, ends)
+    local is_short = starts >= quota.last_starts and starts < ends and ends < quota.exact_end
+    return is_short and quota.exact_end or ends
   end
 
-  local function read(value, _, _, new_generation)
+  -- Even an unused window is kept to its end, because a refund does not move it. One past the exact end is
+  -- kept for as long as it might be lengthened.
+  local function store(quota, generation, written, locked_until, starts, ends, used)
+    local kept_until = ends > quota.exact_end and ends + quota.doubt or true_end(quota, starts, ends)
+    return pack_bytes(FORMAT, generation, written, locked_until, starts, ends, used), kept_until
+  end
+
+  local function read(value, quota, _, new_generation)
     if value and #value == BYTES then
       local generation, written, locked_until, starts, ends, used = unpack_bytes(FORMAT, value)
       if has_sound_times(written, locked_until)
@@ -19,6 +27,7 @@ if uses_calendar == 1 then
         and used >= 0 and used <= MAX_USED and used % 1 == 0
       then
         local at = written > now and written or now
+        ends = true_end(quota, starts, ends)
         if at >= ends then used = 0 end
         return value, generation, written, locked_until, at, used, starts, ends, used
       end
@@ -45,7 +54,7 @@ if uses_calendar == 1 then
         ends = starts + quota.period
       end
     end
-    return store(generation, at, locked_until, starts, ends, math.min(used + units, MAX_USED))
+    return store(quota, generation, at, locked_until, starts, ends, math.min(used + units, MAX_USED))
   end
 
   calendar = { read = read, take = take }
@@ -56,6 +65,7 @@ if uses_calendar == 1 then
     for _, quota in ipairs(quotas) do
       if quota.algorithm == calendar then
         quota.windows_position, position = position, position + WINDOWS_SENT * 16
+        quota.last_starts, quota.exact_end, quota.doubt, position = unpack_bytes('<ddd', program, position)
         if not window_at(quota, now) then return nil end
       end
     end
@@ -63,14 +73,15 @@ if uses_calendar == 1 then
   end
 
   if locks_or_refunds == 1 then
-    function calendar.lock(value, _, locked_until)
+    function calendar.lock(value, quota, locked_until)
       local generation, written, _, starts, ends, used = unpack_bytes(FORMAT, value)
-      return store(generation, written, locked_until, starts, ends, used)
+      return store(quota, generation, written, locked_until, starts, ends, used)
     end
 
-    function calendar.give_back(value, _, units, at)
+    function calendar.give_back(value, quota, units, at)
       local generation, _, locked_until, starts, ends, used = unpack_bytes(FORMAT, value)
-      return store(generation, at, locked_until, starts, ends, math.max(used - units, 0))
+      ends = true_end(quota, starts, ends)
+      return store(quota, generation, at, locked_until, starts, ends, math.max(used - units, 0))
     end
   end
 end

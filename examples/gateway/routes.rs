@@ -48,7 +48,7 @@ async fn read_prompt(
 /// The limits have reserved the most that this request can use. It pays for what it does use.
 async fn complete(
     State(model): State<Model>,
-    Extension(admission): Extension<Admission>,
+    admission: Admission,
     Extension(prompt): Extension<Prompt>,
 ) -> Result<Body, ApiError> {
     // Taken first, so that it is settled at 0 if the model fails or the client tires of waiting.

@@ -58,11 +58,29 @@ pub(crate) struct Ticket {
 }
 
 impl Op {
+    /// Stands in for a check that must be denied, whatever its counter or the failure policy says.
+    pub(crate) const NEVER_FITS: Self = Self::Peek { need: u64::MAX };
+
     /// Admits `cost`. If it is to be charged `afterwards`, any room at all will do.
     #[inline]
     pub(crate) fn admit(cost: u64, afterwards: bool) -> Self {
         let (need, take) = if afterwards { (1, 0) } else { (cost, cost) };
         Self::Take { need: need.min(cost), take, may_lock: true }
+    }
+
+    /// If the cost `may_overdraw` the quota, any room at all will do, and the cost is still taken.
+    #[inline]
+    pub(crate) fn overdrawing(mut self, may_overdraw: bool, quota: &Quota) -> Self {
+        if let Self::Take { need, take, .. } = &mut self
+            && may_overdraw
+            && !quota.is_in_flight()
+        {
+            // No more is taken than the counter can hold on top of the quota. It would drop the rest, and
+            // a refund of the whole would then free the units of other charges.
+            let most = quota.ceiling().saturating_sub(quota.capacity).max(quota.capacity);
+            (*need, *take) = ((*need).min(1), (*take).min(most));
+        }
+        self
     }
 
     /// If the cost is only an estimate, even 0 needs room, or it would never be refused.
@@ -124,13 +142,10 @@ impl<'a> Check<'a> {
     #[inline]
     pub(crate) fn of_charges(charges: &'a [Charge]) -> Checks<'a> {
         let mut checks = Checks::new();
-        for Charge { limit, key, cost, afterwards, is_metered } in charges {
-            checks.push(Self::new(
-                limit,
-                key,
-                *cost,
-                Op::admit(*cost, *afterwards && !limit.quota.is_in_flight()).estimated(*is_metered),
-            ));
+        for Charge { limit, key, cost, afterwards, is_metered, may_overdraw } in charges {
+            let op = Op::admit(*cost, *afterwards && !limit.quota.is_in_flight());
+            let op = op.overdrawing(*may_overdraw, &limit.quota).estimated(*is_metered);
+            checks.push(Self::new(limit, key, *cost, op));
         }
         if (2..=crate::limit::MAX_LIMITS).contains(&checks.len()) {
             pool_repeated_counters(&mut checks);

@@ -11,6 +11,8 @@ use crate::identity::{Key, Source};
 /// Fills the empty cell, if the request has a key. A key is too large to return cheaply.
 type Extract = dyn Fn(&Parts, &OnceCell<Key>) -> Result<(), NoPeer> + Send + Sync;
 
+type IsRepeated = dyn Fn(&Parts) -> bool + Send + Sync;
+
 /// Takes a [`Key`] from a request's head. The functions of [this module](super) make them.
 #[derive(Clone)]
 #[must_use]
@@ -19,6 +21,8 @@ pub struct Extractor {
     /// Reported when a layer is built, so that extractors combine without a `?` after each.
     pub(crate) fault: Option<Error>,
     may_be_missing: bool,
+    /// For each header or parameter that it reads, whether a request gives that more than once.
+    repeats: Vec<Arc<IsRepeated>>,
     /// Where its keys can come from. `None` if the application's own code makes them.
     sources: Option<Vec<Source>>,
     /// All that decides its keys, as text. `None` if the application's own code has a part in that.
@@ -42,6 +46,7 @@ impl Extractor {
             extract: Arc::new(extract),
             fault: None,
             may_be_missing: true,
+            repeats: Vec::new(),
             sources: None,
             recipe: None,
         }
@@ -49,6 +54,16 @@ impl Extractor {
 
     pub(super) fn never_missing(self) -> Self {
         Self { may_be_missing: false, ..self }
+    }
+
+    pub(super) fn repeated_if(self, test: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
+        Self { repeats: vec![Arc::new(test)], ..self }
+    }
+
+    /// Whether the request gives its key, or a part of it, more than once. The key is then missing, though
+    /// the application may well accept one of the values.
+    pub(crate) fn is_repeated_in(&self, request: &Parts) -> bool {
+        self.repeats.iter().any(|is_repeated| is_repeated(request))
     }
 
     /// For an extractor whose keys depend only on their source and on these settings.
@@ -106,11 +121,12 @@ impl Extractor {
         }
         let sources = self.sources.clone().zip(other.sources.clone()).map(|(a, b)| [a, b].concat());
         let recipe = self.joint_recipe("or", &other);
+        let repeats = [&self.repeats[..], &other.repeats].concat();
         let either = move |request: &Parts| match self.key_of(request)? {
             None => other.key_of(request),
             found => Ok(found),
         };
-        Self { fault, may_be_missing, sources, recipe, ..Self::new(either) }
+        Self { fault, may_be_missing, repeats, sources, recipe, ..Self::new(either) }
     }
 
     /// Both keys as one, which equals the key of the tuple of both. It is missing if either is.
@@ -131,10 +147,11 @@ impl Extractor {
         let may_be_missing = self.may_be_missing || other.may_be_missing;
         let sources = self.sources.clone();
         let recipe = self.joint_recipe("and", &other);
+        let repeats = [&self.repeats[..], &other.repeats].concat();
         let both = move |request: &Parts| {
             Ok(self.key_of(request)?.zip(other.key_of(request)?).map(Key::from))
         };
-        Self { fault, may_be_missing, sources, recipe, ..Self::new(both) }
+        Self { fault, may_be_missing, repeats, sources, recipe, ..Self::new(both) }
     }
 
     /// The request's key, for a direct call on the counters that a layer uses. `None` if missing.

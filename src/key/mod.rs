@@ -30,6 +30,8 @@ mod proxy_warnings;
 #[cfg(feature = "axum")]
 mod route;
 
+use std::borrow::Cow;
+
 pub use address::{client_ip, client_network, peer_ip};
 pub use extractor::Extractor;
 use http::header::{AUTHORIZATION, FORWARDED};
@@ -71,11 +73,12 @@ pub fn header(name: impl AsRef<str>) -> Extractor {
              its own key; use key::client_ip"
         );
     }
-    let settings = name.to_string();
+    let (settings, is_repeated) = (name.to_string(), repeats_header(name.clone()));
     from_fn(move |request| {
         Some(Key::named(Source::Header, name.as_str(), sole_header(request, &name)?))
     })
     .built_in(Source::Header, &settings)
+    .repeated_if(is_repeated)
 }
 
 /// The token of an `Authorization: Bearer` header. It is not verified.
@@ -96,6 +99,7 @@ pub fn bearer_token() -> Extractor {
         is_bearer.then(|| Key::bearer_token(token.trim_ascii()))
     })
     .built_in(Source::BearerToken, "")
+    .repeated_if(repeats_header(AUTHORIZATION))
 }
 
 /// A query parameter, percent-decoded. An empty or repeated parameter is a missing key.
@@ -112,11 +116,16 @@ pub fn query(name: impl Into<String>) -> Extractor {
     let name = name.into();
     let settings = name.clone();
     from_fn(move |request| {
-        let pairs = form_urlencoded::parse(request.uri.query()?.as_bytes());
-        let (_, value) = sole(pairs.filter(|(found, _)| *found == name))?;
+        let value = sole(query_values(request, &name))?;
         (!value.is_empty()).then(|| Key::query(&name, &value))
     })
     .built_in(Source::Query, &settings)
+    .repeated_if(move |request| query_values(request, &settings).nth(1).is_some())
+}
+
+fn query_values<'a>(request: &'a Parts, name: &'a str) -> impl Iterator<Item = Cow<'a, str>> {
+    let pairs = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
+    pairs.filter_map(move |(found, value)| (found == name).then_some(value))
 }
 
 /// What `key` makes of the request's extension of type `T`, such as the account that an
@@ -158,7 +167,7 @@ pub fn method() -> Extractor {
 /// It is the whole path, even in an axum router that is nested under a prefix.
 pub fn path() -> Extractor {
     from_fn(|request| {
-        let path = std::borrow::Cow::from(percent_decode_str(whole_path(request)));
+        let path = Cow::from(percent_decode_str(whole_path(request)));
         Some(Key::part(Source::Path, &path))
     })
     .built_in(Source::Path, "")
@@ -209,6 +218,10 @@ fn header_name(name: &str) -> Result<HeaderName, Error> {
 /// Servers disagree on which of several values counts, so several are as good as none.
 fn sole<T>(mut values: impl Iterator<Item = T>) -> Option<T> {
     values.next().filter(|_| values.next().is_none())
+}
+
+fn repeats_header(name: HeaderName) -> impl Fn(&Parts) -> bool {
+    move |request| request.headers.get_all(&name).iter().nth(1).is_some()
 }
 
 fn sole_header<'a>(request: &'a Parts, name: &HeaderName) -> Option<&'a [u8]> {

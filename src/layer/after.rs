@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{Response, StatusCode, request::Parts};
+use http::{Method, Response, StatusCode, request::Parts};
 
 use super::counting::Counting;
 use crate::decision::Decision;
 use crate::limiter::Hold;
-use crate::response::{QuotaHeaders, Renderer, Reported};
+use crate::response::{QuotaHeaders, Renderer, Reported, withhold_body};
 
 /// It waits in the response's future, which axum copies into a box, so all that is rare is boxed.
 pub(super) struct AfterResponse {
@@ -16,6 +16,7 @@ pub(super) struct AfterResponse {
     /// The layer's, if it has hooks.
     renderer: Option<Arc<Renderer>>,
     extras: Option<Box<Extras>>,
+    is_head_request: bool,
 }
 
 #[derive(Default)]
@@ -43,6 +44,7 @@ impl AfterResponse {
             headers: QuotaHeaders::empty(renderer.style),
             renderer: renderer.has_hooks().then(|| renderer.clone()),
             extras: renderer.denial_response.is_some().then(|| Extras::with_request(request)),
+            is_head_request: request.method == Method::HEAD,
         }
     }
 
@@ -81,6 +83,10 @@ impl AfterResponse {
         let Reported { refusal, decisions } = Reported::take(&mut head.extensions);
         let is_refusal = refusal.is_some() || head.status == StatusCode::TOO_MANY_REQUESTS;
         let new_body = refusal.and_then(|it| renderer.restyle(&it, request.as_ref(), &mut head));
+        let new_body = match new_body {
+            Some(body) if self.is_head_request => Some(withhold_body(&mut head, &body)),
+            body => body,
+        };
         decisions.iter().for_each(|decision| renderer.add_headers(decision, &mut head.headers));
         self.headers.add_to(&mut head.headers, is_refusal);
         (Finished { response: Response::from_parts(head, body), new_body, hold }, counting)

@@ -74,10 +74,6 @@ impl Count {
         self
     }
 
-    pub(super) fn default_to_successes(&mut self) {
-        self.only = self.only.take().or(Self::successes().only);
-    }
-
     #[inline]
     pub(super) fn needs_response(&self) -> bool {
         self.only.is_some() || self.afterwards

@@ -89,7 +89,8 @@ impl<'a> Matches<'a> {
         };
         let cost = options.cost.as_ref().map_or(1, |hook| hook(request));
         let afterwards = options.count.afterwards && !limit.quota.is_in_flight();
-        let op = Op::admit(cost, afterwards).estimated(options.is_metered);
+        let op = Op::admit(cost, afterwards).overdrawing(options.may_overdraw, &limit.quota);
+        let op = op.estimated(options.is_metered);
         // A denial that may be waited out is no denial yet, and starts no lockout.
         let op = op.locking(options.max_wait == 0 || limit.shadow);
         let wants_receipt = options.has_receipt || options.count.needs_response();
@@ -122,6 +123,8 @@ fn stand_in_key(
     mistakes.saw_no_key(limit, options.on_missing_key, request);
     match options.on_missing_key {
         OnMissingKey::Share => Ok(Some(&MISSING)),
+        // Or a client could leave the limit behind by sending its key twice.
+        OnMissingKey::Skip if options.key.is_repeated_in(request) => Ok(Some(&MISSING)),
         OnMissingKey::Reject if !limit.shadow => {
             Err(Refusal(Cause::MissingKey(limit.name.clone())))
         }

@@ -9,6 +9,8 @@ mod count;
 mod counting;
 mod decide;
 mod deferred;
+#[cfg(feature = "axum")]
+mod extract;
 mod future;
 mod matches;
 mod mistakes;

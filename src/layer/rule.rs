@@ -25,7 +25,7 @@ pub enum OnMissingKey {
     /// All such requests share one counter, so leaving the key out is not a way round.
     #[default]
     Share,
-    /// The rule does not apply.
+    /// The rule does not apply. Requests that give the key more than once still share one counter.
     Skip,
     /// The request gets 400 or `INVALID_ARGUMENT`, and is charged to no rule.
     Reject,
@@ -80,6 +80,9 @@ pub(super) struct Options {
     pub(super) quota: Option<QuotaHook>,
     pub(super) cost: Option<CostHook>,
     pub(super) count: Count,
+    /// Whether `count` is the application's choice, which `metered` then leaves alone.
+    has_own_count: bool,
+    pub(super) may_overdraw: bool,
     pub(super) has_receipt: bool,
     pub(super) is_metered: bool,
     pub(super) max_wait: Micros,
@@ -108,6 +111,8 @@ impl Rule {
             quota: None,
             cost: None,
             count: Count::all(),
+            has_own_count: false,
+            may_overdraw: false,
             has_receipt: false,
             is_metered: false,
             max_wait: 0,
@@ -305,6 +310,13 @@ impl Rule {
         self
     }
 
+    /// Admits a request while anything remains, and takes its whole cost at once, as
+    /// [`Charge::may_overdraw`](crate::Charge::may_overdraw) does.
+    pub fn may_overdraw(mut self) -> Self {
+        self.options.may_overdraw = true;
+        self
+    }
+
     /// Counts only the requests that end a certain way.
     ///
     /// ```
@@ -327,7 +339,7 @@ impl Rule {
     /// # }
     /// ```
     pub fn count(mut self, count: Count) -> Self {
-        self.options.count = count;
+        (self.options.count, self.options.has_own_count) = (count, true);
         self
     }
 
@@ -337,23 +349,30 @@ impl Rule {
     /// If the handler takes the receipt before it responds, [`count`](Self::count) leaves it alone.
     ///
     /// ```
-    /// use axum::{Extension, Router, body::Body, routing::get};
+    /// use axum::{Router, body::Body, routing::get};
     /// use http::Request;
     /// use tower::ServiceExt;
-    /// use tower_quota::{Admission, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    /// use tower_quota::{Admission, Allowance, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     ///
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// async fn search(admission: Extension<Admission>) {
-    ///     admission.take_receipt("rows").unwrap().settle(30).await.unwrap();
+    /// async fn search(admission: Admission) {
+    ///     // A request to which the rule does not apply has no receipt.
+    ///     if let Some(receipt) = admission.take_receipt("rows") {
+    ///         receipt.settle(30);
+    ///     }
     /// }
     ///
     /// let limiter = Limiter::new(MemoryBackend::new());
     /// let rows = Limit::new("rows", Quota::per_day(1_000))?;
     /// let rule = Rule::from_limit(rows.clone(), key::constant("all")).cost_from(|_| 100).with_receipt();
-    /// let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).build()?;
+    /// let rule = rule.quota_from(|request, _| (request.uri == "/staff").then_some(Allowance::Unlimited));
+    /// let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).skip(|request| request.uri == "/exempt");
+    /// let app = Router::new().route("/{page}", get(search)).layer(layer.build()?);
     ///
-    /// Router::new().route("/", get(search)).layer(layer).oneshot(Request::new(Body::empty())).await?;
+    /// for path in ["/limited", "/staff", "/exempt"] {
+    ///     assert_eq!(app.clone().oneshot(Request::get(path).body(Body::empty())?).await?.status(), 200);
+    /// }
     /// assert_eq!(limiter.usage(&rows, "all").await?.used(), 30);
     /// # Ok(())
     /// # }
@@ -371,31 +390,37 @@ impl Rule {
     /// [`count`](Self::count) says otherwise.
     ///
     /// ```
-    /// use axum::{Extension, Router, body::Body, routing::get};
+    /// use axum::{Router, body::Body, routing::get};
     /// use http::Request;
     /// use tower::ServiceExt;
-    /// use tower_quota::{Admission, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
+    /// use tower_quota::{Admission, Allowance, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     ///
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// async fn search(admission: Extension<Admission>) {
-    ///     let mut meter = admission.take_meter("rows").unwrap();
+    /// async fn search(admission: Admission) {
+    ///     let mut meter = admission.take_joint_meter(["rows"]);
     ///     meter.add(30);
     /// }
     ///
     /// let limiter = Limiter::new(MemoryBackend::new());
     /// let rows = Limit::new("rows", Quota::per_day(1_000))?;
     /// let rule = Rule::from_limit(rows.clone(), key::constant("all")).cost_from(|_| 100).metered();
-    /// let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).build()?;
+    /// let rule = rule.quota_from(|request, _| (request.uri == "/staff").then_some(Allowance::Unlimited));
+    /// let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).skip(|request| request.uri == "/exempt");
+    /// let app = Router::new().route("/{page}", get(search)).layer(layer.build()?);
     ///
-    /// Router::new().route("/", get(search)).layer(layer).oneshot(Request::new(Body::empty())).await?;
+    /// for path in ["/limited", "/staff", "/exempt"] {
+    ///     assert_eq!(app.clone().oneshot(Request::get(path).body(Body::empty())?).await?.status(), 200);
+    /// }
     /// assert_eq!(limiter.usage(&rows, "all").await?.used(), 30);
     /// # Ok(())
     /// # }
     /// ```
     pub fn metered(mut self) -> Self {
         self.options.is_metered = true;
-        self.options.count.default_to_successes();
+        if !self.options.has_own_count {
+            self.options.count = Count::successes();
+        }
         self.with_receipt()
     }
 

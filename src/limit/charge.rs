@@ -22,6 +22,7 @@ pub struct Charge {
     pub(crate) cost: u64,
     pub(crate) afterwards: bool,
     pub(crate) is_metered: bool,
+    pub(crate) may_overdraw: bool,
 }
 
 impl Charge {
@@ -34,6 +35,7 @@ impl Charge {
             cost: 1,
             afterwards: false,
             is_metered: false,
+            may_overdraw: false,
         }
     }
 
@@ -68,6 +70,31 @@ impl Charge {
     #[must_use]
     pub fn afterwards(mut self) -> Self {
         self.afterwards = true;
+        self
+    }
+
+    /// Admits the charge while anything remains, and then takes its whole cost in the same atomic step.
+    /// So of many calls at once, the one that uses the quota up is the last to be admitted.
+    ///
+    /// The cost may be more than remains, or than the whole quota. A bucket carries the debt until it is
+    /// repaid, and a window forgets it with the window. It has no effect under a quota
+    /// [in flight](crate::Quota::in_flight), or beside [`afterwards`](Self::afterwards).
+    ///
+    /// ```
+    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// let tokens = Limit::new("tokens", Quota::per_month(1_000))?;
+    /// let call = || limiter.check_all_sync([Charge::new(&tokens, "ada").cost(700).may_overdraw()]);
+    ///
+    /// assert!(call()?.is_admitted());
+    /// assert_eq!(call()?.outcomes()[0].used(), 1_400);
+    /// assert!(!call()?.is_admitted());
+    /// # Ok::<(), tower_quota::Error>(())
+    /// ```
+    #[must_use]
+    pub fn may_overdraw(mut self) -> Self {
+        self.may_overdraw = true;
         self
     }
 

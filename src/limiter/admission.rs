@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::unkept::Watch;
 use super::{Hold, Limiter, Meter, Receipt};
 use crate::clock::Micros;
 use crate::counter::{Check, Status};
@@ -11,12 +12,29 @@ use crate::decision::{Decision, Outcome};
 ///
 /// [`Limiter::reserve`] returns one, which also keeps the units [in flight](crate::Quota::in_flight)
 /// until its last clone is dropped. A layer puts one in the request's extensions when a rule
-/// [with a receipt](crate::Rule::with_receipt) applied.
+/// [with a receipt](crate::Rule::with_receipt) applied. In axum it is also an extractor, which never
+/// fails: a request that was exempt or unlimited gets one with no receipts.
+///
+/// ```
+/// use tower_quota::Admission;
+///
+/// async fn search(admission: Admission) -> &'static str {
+///     let mut rows = admission.take_joint_meter(["rows"]);
+///     rows.add(30);
+///     "30 rows"
+/// }
+/// let app: axum::Router = axum::Router::new().route("/", axum::routing::get(search));
+/// #
+/// # let request = tower::ServiceExt::oneshot(app, http::Request::new(axum::body::Body::empty()));
+/// # assert_eq!(tokio::runtime::Runtime::new().unwrap().block_on(request).unwrap().status(), 200);
+/// ```
 #[derive(Clone, Debug)]
 pub struct Admission(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
+    /// First, so that the time it measures does not include dropping the rest.
+    _watch: Option<Watch>,
     decision: Decision,
     /// In the order of the outcomes.
     receipts: Mutex<Vec<Option<Receipt>>>,
@@ -41,8 +59,17 @@ impl Admission {
             decision: limiter.decision(checks, statuses, waited),
             receipts,
             outer,
+            _watch: hold.as_ref().and_then(|_| limiter.0.mistakes.unkept.watch(checks)),
             _hold: hold,
         }))
+    }
+
+    /// For a request that no limit applied to.
+    #[cfg(feature = "axum")]
+    pub(crate) fn unlimited() -> Self {
+        let decision = Decision::empty(crate::clock::since_epoch(std::time::SystemTime::now()));
+        let receipts = Mutex::default();
+        Self(Arc::new(Shared { decision, receipts, outer: None, _watch: None, _hold: None }))
     }
 
     /// The decision that admitted the request.
@@ -81,11 +108,12 @@ impl Admission {
         self.take_named(name, |_| true).map(|receipt| Meter::new([receipt]))
     }
 
-    /// Takes one [`Meter`] for several limits that count the same units, such as tokens in a minute
-    /// and in a month. It settles each of them to its sum.
+    /// Takes one [`Meter`] for all the charges of these limits, which count the same units, such as tokens
+    /// in a minute and in a month, or a user's and a team's. It settles each of them to its sum.
     ///
-    /// A name for which [`take_meter`](Self::take_meter) would give `None` is left out. A layer
-    /// logs a warning if no handler ever takes the meter of one of its metered rules.
+    /// A name for which [`take_meter`](Self::take_meter) would give `None` is left out, and with none left
+    /// the meter does nothing. So this suits one limit too, in a handler that exempt requests also reach. A
+    /// layer logs a warning if no handler ever takes the meter of one of its metered rules.
     ///
     /// ```
     /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
@@ -107,7 +135,10 @@ impl Admission {
     /// # }
     /// ```
     pub fn take_joint_meter(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Meter {
-        Meter::new(names.into_iter().filter_map(|name| self.take_named(name.as_ref(), |_| true)))
+        let all_named = |name| {
+            std::iter::from_fn(move || self.take_named(AsRef::<str>::as_ref(&name), |_| true))
+        };
+        Meter::new(names.into_iter().flat_map(all_named))
     }
 
     fn take_named(&self, name: &str, is_wanted: fn(&Outcome) -> bool) -> Option<Receipt> {

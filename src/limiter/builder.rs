@@ -131,7 +131,7 @@ impl LimiterBuilder {
             Counters::Memory(memory) => (memory, None),
             Counters::Remote(remote) => {
                 let fallback = MemoryBackend::new().max_keys(self.fallback_max_keys);
-                let fallback = fallback.clock(remote.clock().clone()).build();
+                let fallback = fallback.clock(remote.clock().clone()).build().into_fallback();
                 (fallback, Some(Remote::new(remote, self.on_failure, self.denial_cache)))
             }
         };

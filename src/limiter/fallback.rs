@@ -140,6 +140,9 @@ impl Fallback<'_> {
 
     fn by_policy(self, check: &Check<'_>, failure: &Failure) -> Handling {
         match (check.limit.on_failure.unwrap_or(self.default).policy, failure) {
+            _ if check.op == Op::NEVER_FITS => {
+                Handling::Answered(Status::never(check, self.memory.clock().now()))
+            }
             (Policy::Reject, _) => self.uncounted(check, check.op.need() == 0),
             (Policy::Local | Policy::CarryOver, _) | (_, Failure::Overloaded { .. }) => {
                 self.locally(check)

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 
 use super::Limiter;
+use super::unkept::Tallies;
 use crate::counter::{Check, Op};
 use crate::identity::Fingerprint;
 use crate::limit::{Charge, Limit};
@@ -19,6 +20,7 @@ pub(super) struct Mistakes {
     claimed: Mutex<HashMap<Fingerprint, Claimed>>,
     never_charged: Once,
     never_held: Once,
+    pub(super) unkept: Tallies,
 }
 
 #[derive(Debug)]
@@ -30,7 +32,12 @@ struct Claimed {
 
 impl Default for Mistakes {
     fn default() -> Self {
-        Self { claimed: Mutex::default(), never_charged: Once::new(), never_held: Once::new() }
+        Self {
+            claimed: Mutex::default(),
+            never_charged: Once::new(),
+            never_held: Once::new(),
+            unkept: Tallies::default(),
+        }
     }
 }
 
@@ -41,7 +48,7 @@ impl Mistakes {
     pub(super) fn refuse_unheld(&self, checks: &mut [Check<'_>]) {
         for check in checks {
             if check.holds() > 0 {
-                check.op = Op::Peek { need: u64::MAX };
+                check.op = Op::NEVER_FITS;
                 self.report_unheld(check.limit);
             }
         }

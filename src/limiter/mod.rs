@@ -14,6 +14,7 @@ mod remote;
 #[cfg(feature = "metrics")]
 mod series;
 mod synchronous;
+mod unkept;
 mod waiting;
 
 use std::sync::Arc;

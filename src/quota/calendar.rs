@@ -60,6 +60,23 @@ impl Quota {
         self.period.is_multiple_of(DAY) || self.period.is_multiple_of(MONTH)
     }
 
+    /// The exact end, if the quota has one.
+    #[inline]
+    pub(crate) fn exact_end(&self) -> Option<Micros> {
+        (self.calendar.anchor == Anchor::End).then(|| Micros::from(self.calendar.seconds) * SECOND)
+    }
+
+    /// The window that runs up to the exact end.
+    pub(crate) fn last_window(&self) -> Option<Window> {
+        self.exact_end().map(|end| self.window_at(end.saturating_sub(1)))
+    }
+
+    /// How much later than this a window past the exact end may turn out to end, once the next exact end
+    /// is known. Months differ by three days at most, and summer time adds to that.
+    pub(crate) fn doubt(&self) -> Micros {
+        if self.exact_end().is_some() && self.period.is_multiple_of(MONTH) { 4 * DAY } else { 0 }
+    }
+
     /// The calendar's window that holds `at`.
     #[inline(never)]
     pub(crate) fn window_at(&self, at: Micros) -> Window {

@@ -132,7 +132,8 @@ impl Quota {
     /// whole second.
     ///
     /// Once `end` has passed, windows are counted from it as from an [anchor](Self::anchored_at),
-    /// which it replaces. A window that a key has opened keeps the end that it was opened with.
+    /// which it replaces. A window that a key has opened keeps the end that it was opened with, unless
+    /// it lies wholly within the last period before `end`. It then runs to `end`.
     ///
     /// ```
     /// use std::time::Duration;

@@ -20,7 +20,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
 pub(crate) use refusal::Cause;
 pub use refusal::Refusal;
-pub(crate) use renderer::Renderer;
+pub(crate) use renderer::{Renderer, withhold_body};
 pub use status::ResponseStatus;
 pub use style::HeaderStyle;
 

@@ -5,7 +5,7 @@ use std::sync::Once;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderMap, Response, StatusCode, request::Parts, response};
+use http::{HeaderMap, Method, Response, StatusCode, request::Parts, response};
 use http_body::Body;
 use http_body_util::BodyExt;
 
@@ -63,6 +63,11 @@ impl Renderer {
     pub(crate) fn refuse(&self, refusal: &Refusal, request: &Parts) -> Response<Bytes> {
         match ContentType::of(&request.headers) {
             Some(content_type) => self.refuse_grpc(refusal, content_type),
+            None if request.method == Method::HEAD => {
+                let (mut head, body) = self.refuse_http(refusal, Some(request)).into_parts();
+                let body = withhold_body(&mut head, &body);
+                Response::from_parts(head, body)
+            }
             None => self.refuse_http(refusal, Some(request)),
         }
     }
@@ -144,4 +149,11 @@ impl Renderer {
         }
         Some(response)
     }
+}
+
+/// The empty body of a reply to HEAD, whose head tells the length of the body that GET would get. hyper's
+/// HTTP/2 server would send that body, and the client would take it for a protocol error.
+pub(crate) fn withhold_body(head: &mut response::Parts, body: &Bytes) -> Bytes {
+    head.headers.entry(CONTENT_LENGTH).or_insert(body.len().into());
+    Bytes::new()
 }

@@ -5,6 +5,7 @@ use std::{fmt, slice};
 
 use super::budget::Budget;
 use super::eviction;
+use super::now::Now;
 use super::probation::{Newcomer, Probation};
 use super::shard::Newcomers;
 use super::shards::{HigherShards, Shards};
@@ -27,6 +28,7 @@ pub(crate) struct MemoryCounters {
     shards: Shards,
     budget: Box<Budget>,
     clock: Clock,
+    is_fallback: bool,
     probation: Box<Mutex<Probation>>,
     last_trim: Box<Mutex<Trim>>,
     pub(crate) listeners: RoomListeners,
@@ -50,10 +52,21 @@ impl MemoryCounters {
             shards: Shards::new(max_keys),
             budget: Box::new(Budget::new(max_keys, max_log_entries)),
             clock,
+            is_fallback: false,
             probation: Box::default(),
             last_trim: Box::default(),
             listeners: RoomListeners::default(),
         }
+    }
+
+    /// A fallback keeps to the steady clock, since what it admits is dated by that to be carried over.
+    pub(crate) fn into_fallback(self) -> Self {
+        Self { is_fallback: true, ..self }
+    }
+
+    #[inline]
+    fn now(&self) -> Now<'_> {
+        Now { steady: self.clock.steady_now(), wall: (!self.is_fallback).then_some(&self.clock) }
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -103,20 +116,24 @@ impl MemoryCounters {
             let mut higher = HigherShards::default();
             let lowest = &mut *shards.lock_for(checks, &mut higher);
             // Under the locks, or a missing counter might have been swept at a later time than this.
-            let now = clock.steady_now();
+            let now = self.now();
 
             // The first check is judged as it is applied, so only the others are judged ahead.
             let mut others_fit = true;
             for index in 1..checks.len() {
                 let (check, status) = (&checks[index], &mut statuses[index]);
-                status.fits = higher.find(shards, check).unwrap_or(lowest).fits(check, now);
+                status.now = now.under(check.quota());
+                status.fits = higher.find(shards, check).unwrap_or(lowest).fits(check, status.now);
                 others_fit &= !status.refuses();
             }
             for index in 0..checks.len() {
                 let (check, status) = (&checks[index], &mut statuses[index]);
-                (status.now, status.is_steady) = (now, clock.is_system());
+                if index == 0 {
+                    status.now = now.under(check.quota());
+                }
+                status.is_steady = clock.is_system() && now.is_steady_under(check.quota());
                 let shard = higher.find(shards, check).unwrap_or(lowest);
-                let step = Step { budget, is_judged: index > 0, others_fit };
+                let step = Step { budget, now, is_judged: index > 0, others_fit };
                 match check.quota().is_in_flight() {
                     true => shard.apply_in_flight(check, status, step, &mut newcomers),
                     false => shard.apply(check, status, step, &mut newcomers),
@@ -137,7 +154,7 @@ impl MemoryCounters {
     /// Sets the check's counter to a share of one that another backend keeps.
     pub(crate) fn remember(&self, check: &Check<'_>, share: &Share) {
         let mut shard = self.shards.lock(self.shards.index_of(check.counter()));
-        let now = self.clock.steady_now();
+        let now = self.now();
         let newcomer = shard.remember(check, share, now, &self.budget);
         drop(shard);
         newcomer.into_iter().for_each(|newcomer| self.make_room_for(newcomer, now));
@@ -155,7 +172,7 @@ impl MemoryCounters {
 
     /// Counts a new counter against the cap, evicting another if it must. It may lock any shard.
     #[inline(never)]
-    fn make_room_for(&self, newcomer: Newcomer, now: Micros) {
+    fn make_room_for(&self, newcomer: Newcomer, now: Now<'_>) {
         self.count_against_cap(newcomer, now);
         // Here, since the recorder is the application's code, and must not run under a shard's lock.
         #[cfg(feature = "metrics")]
@@ -164,7 +181,7 @@ impl MemoryCounters {
         }
     }
 
-    fn count_against_cap(&self, newcomer: Newcomer, now: Micros) {
+    fn count_against_cap(&self, newcomer: Newcomer, now: Now<'_>) {
         let Self { shards, budget, probation, .. } = self;
         let graduate = newcomer.mark.and_then(|_| {
             let mut probation = probation.lock().unwrap_or_else(PoisonError::into_inner);
@@ -206,7 +223,7 @@ impl MemoryCounters {
 
     /// It only tries the lock, so that a request never waits for a shard that is not its own.
     #[cold]
-    fn sweep_some_shard(&self, now: Micros) {
+    fn sweep_some_shard(&self, now: Now<'_>) {
         if let Some(mut shard) = self.shards.try_lock(fastrand::usize(..self.shards.len())) {
             shard.sweep(SLOTS_PER_SWEEP, now, &self.budget);
         }

@@ -4,8 +4,8 @@
 //! and the one that is [worth](Worth) least goes. So a flood evicts its own keys.
 
 use super::budget::Budget;
+use super::now::Now;
 use super::shard::Shard;
-use crate::clock::Micros;
 use crate::counter::Worth;
 
 /// How many neighbours compete.
@@ -24,7 +24,7 @@ struct Candidate {
 }
 
 impl Candidate {
-    fn of(shard: &mut Shard, position: usize, now: Micros) -> Self {
+    fn of(shard: &mut Shard, position: usize, now: Now<'_>) -> Self {
         Self { position, worth: shard.storage.worth(&shard.table.slots[position], now) }
     }
 
@@ -49,7 +49,7 @@ impl Candidate {
 pub(super) fn evict(
     shard: &mut Shard,
     graduate: Option<usize>,
-    now: Micros,
+    now: Now<'_>,
     budget: &Budget,
 ) -> bool {
     let mut victim = graduate.map(|position| Candidate::of(shard, position, now));

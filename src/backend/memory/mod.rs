@@ -7,6 +7,7 @@ mod budget;
 mod counters;
 mod eviction;
 mod holds;
+mod now;
 mod packed;
 mod pool;
 mod probation;

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::budget::Budget;
 use super::holds::Holds;
+use super::now::Now;
 use super::probation::Newcomer;
 use super::slot::Slot;
 use super::storage::{Step, Storage};
@@ -52,12 +53,12 @@ impl Shard {
         step: Step<'_>,
         newcomers: &mut Newcomers,
     ) {
-        let (counter, now, budget) = (check.counter(), status.now, step.budget);
+        let (counter, Step { now, budget, .. }) = (check.counter(), step);
         let position = self.table.find(counter);
         let mut new = None;
         let slot = match position {
             Some(position) => &mut self.table.slots[position],
-            None => new.insert(self.storage.new_slot(counter, check.quota(), now)),
+            None => new.insert(self.storage.new_slot(counter, check.quota(), status.now)),
         };
         match (position, self.storage.apply(slot, check, status, step)) {
             (Some(position), Effect::Lowered) => _ = self.remove_if_expired(position, now, budget),
@@ -109,16 +110,16 @@ impl Shard {
         &mut self,
         check: &Check<'_>,
         share: &Share,
-        now: Micros,
+        now: Now<'_>,
         budget: &Budget,
     ) -> Option<Newcomer> {
-        let (counter, quota) = (check.counter(), check.quota());
+        let (counter, quota, time) = (check.counter(), check.quota(), now.under(check.quota()));
         if let Some(position) = self.table.find(counter) {
-            self.storage.remember(&mut self.table.slots[position], share, quota, now, budget);
+            self.storage.remember(&mut self.table.slots[position], share, quota, time, budget);
             return None;
         }
-        let mut slot = self.storage.new_slot(counter, quota, now);
-        self.storage.remember(&mut slot, share, quota, now, budget);
+        let mut slot = self.storage.new_slot(counter, quota, time);
+        self.storage.remember(&mut slot, share, quota, time, budget);
         if self.storage.has_expired(&slot, now) {
             self.storage.vacate(slot, budget);
             return None;
@@ -129,7 +130,7 @@ impl Shard {
     }
 
     #[inline(never)]
-    fn insert(&mut self, slot: Slot, now: Micros, budget: &Budget) {
+    fn insert(&mut self, slot: Slot, now: Now<'_>, budget: &Budget) {
         self.sweep(SLOTS_SWEPT_PER_INSERT, now, budget);
         self.table.insert(slot);
     }
@@ -142,7 +143,7 @@ impl Shard {
     }
 
     /// Looks at the next few slots, and removes the counters that have expired.
-    pub(super) fn sweep(&mut self, slots: usize, now: Micros, budget: &Budget) {
+    pub(super) fn sweep(&mut self, slots: usize, now: Now<'_>, budget: &Budget) {
         for _ in 0..slots.min(self.table.slots.len()) {
             let position = self.sweep_cursor.min(self.table.slots.len() - 1);
             // A removal may move another counter here, so the cursor then stays.
@@ -158,7 +159,7 @@ impl Shard {
         self.storage.vacate(self.table.remove(position), budget);
     }
 
-    fn remove_if_expired(&mut self, position: usize, now: Micros, budget: &Budget) -> bool {
+    fn remove_if_expired(&mut self, position: usize, now: Now<'_>, budget: &Budget) -> bool {
         let slot = &self.table.slots[position];
         let has_expired = !slot.is_empty() && self.storage.has_expired(slot, now);
         if has_expired {

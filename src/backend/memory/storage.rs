@@ -3,6 +3,7 @@
 use std::mem;
 
 use super::budget::Budget;
+use super::now::Now;
 use super::packed::{Packed, SlotFields};
 use super::pool::{Handle, Pool};
 use super::quotas::Quotas;
@@ -46,6 +47,7 @@ macro_rules! with_usage_type {
 #[derive(Clone, Copy)]
 pub(super) struct Step<'a> {
     pub(super) budget: &'a Budget,
+    pub(super) now: Now<'a>,
     /// Whether the check's status says already if it fits.
     pub(super) is_judged: bool,
     /// False if another check refuses the request.
@@ -131,15 +133,16 @@ impl Storage {
     }
 
     /// What forgetting the counter would give away. `None` if it has expired.
-    pub(super) fn worth(&mut self, slot: &Slot, now: Micros) -> Option<Worth> {
+    pub(super) fn worth(&mut self, slot: &Slot, now: Now<'_>) -> Option<Worth> {
         with_usage_type!(self.algorithm(slot), U => self.inspect::<U, _>(slot, |counter, quota| {
+            let now = now.under(quota);
             (!counter.has_expired(quota, now)).then(|| counter.worth(quota, now))
         }))
     }
 
-    pub(super) fn has_expired(&mut self, slot: &Slot, now: Micros) -> bool {
+    pub(super) fn has_expired(&mut self, slot: &Slot, now: Now<'_>) -> bool {
         with_usage_type!(self.algorithm(slot), U => {
-            self.inspect::<U, _>(slot, |counter, quota| counter.has_expired(quota, now))
+            self.inspect::<U, _>(slot, |counter, quota| counter.has_expired(quota, now.under(quota)))
         })
     }
 

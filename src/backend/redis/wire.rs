@@ -9,7 +9,7 @@
 //! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, quotas in flight, calendars, locks or refunds, and repeats |
 //! | the short way | a u8 that says whether the program is a lone take from a bucket |
 //! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout |
-//! | each calendar quota | the start and the end of its present window, of the one before and of the one after |
+//! | each calendar quota | the start and the end of its present window, of the one before and of the one after; those of the window up to its exact end, or 0; how much longer to keep a window past that |
 //! | each instruction | u8 kind, u16 first and last key number, u16 quota number, need, amount |
 //! | after a refund | u32 generation, instant of the charge, running total after it |
 //! | after a repeat | u16 count |
@@ -262,6 +262,8 @@ fn put_windows(bytes: &mut Vec<u8>, quota: &Quota, time: Micros) {
     for window in [present, before, after] {
         put_numbers(bytes, [window.start, window.end]);
     }
+    let last = quota.last_window().unwrap_or_default();
+    put_numbers(bytes, [last.start, last.end, quota.doubt()]);
 }
 
 fn put_numbers<const N: usize>(bytes: &mut Vec<u8>, numbers: [u64; N]) {

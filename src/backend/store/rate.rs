@@ -121,8 +121,8 @@ impl Stored for CalendarWindow {
         put_numbers(bytes, [self.window.start, self.window.end, self.used]);
     }
 
-    fn ends(counter: &Counter<Self>, _quota: &Quota) -> Micros {
-        counter.usage.window.end
+    fn ends(counter: &Counter<Self>, quota: &Quota) -> Micros {
+        counter.usage.kept_until(quota)
     }
 }
 

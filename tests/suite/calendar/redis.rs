@@ -97,3 +97,22 @@ async fn with_the_documented_settings_a_month_outlives_a_crash_and_expires_with_
     let kept: u64 = server.get(&format!("TTL {}", server.keys()[0]));
     assert!(kept.abs_diff(left) < 30, "{kept} for {left}");
 }
+
+/// It may yet be lengthened, by up to three days.
+#[tokio::test]
+async fn a_window_past_the_exact_end_is_kept_four_days_longer() {
+    use crate::support::{Postgres, patient_on};
+
+    let (redis, postgres, clock) =
+        (Server::start(), Postgres::shared(), tower_quota::ManualClock::new());
+    clock.set(super::utc("2027-02-28"));
+    let on_postgres = postgres.backend().table("guessed").clock(clock.clone());
+    for limiter in [patient(redis.backend().clock(clock)).await, patient_on(on_postgres).await] {
+        assert!(limiter.check(&named("exact", "9/month until 2027-03-28"), 1).await.is_admitted());
+        assert!(limiter.check(&named("guess", "9/month until 2027-02-28"), 1).await.is_admitted());
+    }
+    let days = redis.keys().into_iter().map(|key| redis.get::<u64>(&format!("TTL {key}")) / 86_400);
+    assert_eq!(days.collect::<Vec<_>>(), [28, 32]);
+    let days = "SELECT extract(day FROM expires - now()) FROM guessed ORDER BY key";
+    assert_eq!(postgres.run(days), "28\n32");
+}

@@ -41,6 +41,34 @@ on_every_backend! {
         rig.on("2028-02-01").is_spent_until(&limit, utc("2028-02-29")).await;
     }
 
+    async fn a_window_that_was_guessed_runs_to_the_exact_end_that_comes_later(rig) {
+        for (name, before) in [("unheard", 0), ("busy", 4), ("spent", 9)] {
+            let until = |date| named(name, &format!("10/month until {date}"));
+            let (old, new) = (until("2027-02-28"), until("2027-03-31"));
+            rig.on("2027-02-28T00:01").spend(&old, 1).await;
+            assert_eq!(rig.on("2027-03-01").admitted(&new, before).await, before);
+            assert_eq!(rig.on("2027-03-29").period(&new).await, between("2027-02-28", "2027-03-31"));
+            assert_eq!(rig.admitted(&new, 20).await, 9 - before);
+            assert_eq!(rig.wait(&new, 1).await, 2 * DAY);
+            assert_eq!(rig.on("2027-03-31").admitted(&until("2027-04-30"), 20).await, 10);
+        }
+    }
+
+    async fn a_guess_that_proves_right_ends_on_time(rig) {
+        let until = |date| limit(&format!("10/month until {date}"));
+        rig.on("2027-02-28T00:01").spend(&until("2027-02-28"), 10).await;
+        assert_eq!(rig.on("2027-03-28").admitted(&until("2027-04-28"), 20).await, 10);
+    }
+
+    async fn each_change_of_anchor_can_open_a_short_window_with_the_whole_quota(rig) {
+        let mut admitted = 0;
+        for hour in 0..12 {
+            let limit = limit(&format!("10/day from 2027-01-01T{:02}:00Z", hour + 1));
+            admitted += rig.on(&format!("2027-03-01T{hour:02}:00")).admitted(&limit, 11).await;
+        }
+        assert_eq!(admitted, 120);
+    }
+
     async fn a_month_spent_on_the_first_is_still_spent_on_the_last(rig) {
         let limit = limit("10/month");
         assert_eq!(rig.on("2027-01-01").admitted(&limit, 12).await, 10);

@@ -42,6 +42,7 @@ mod calendar;
 mod direct_calls;
 mod in_flight;
 mod model;
+mod overdrawing;
 mod properties;
 mod settling;
 mod through_the_layer;

@@ -3,6 +3,7 @@
 mod grpc;
 mod headers;
 mod mistakes;
+mod pitfalls;
 mod rendering;
 mod responses;
 mod routes;
