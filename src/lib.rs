@@ -138,7 +138,7 @@
 //! | [`Hold`] | Keeps a request's place under a quota [in flight](Quota::in_flight) |
 //! | [`Rule`] | A limit, and how a request supplies its key, cost and quota |
 //! | [`RateLimitLayer`] | Applies rules to requests, and holds back or answers those that are over |
-//! | [`PaceLayer`] | Holds a client's own calls to a limit |
+//! | [`PaceLayer`] | Holds a client's own calls to an upstream's limits |
 //!
 //! # What it guarantees
 //!
@@ -222,7 +222,7 @@ pub use layer::{Allowance, Count, OnMissingKey, Rule};
 pub use layer::{RateLimit, RateLimitLayer, RateLimitLayerBuilder, ResponseBody, ResponseFuture};
 pub use limit::{Charge, Limit, OnFailure};
 pub use limiter::{Admission, Health, Hold, Limiter, LimiterBuilder, Meter, Receipt, Settlement};
-pub use pace::{Pace, PaceLayer};
+pub use pace::{Pace, PaceLayer, PacedCall};
 pub use quota::{Algorithm, Quota};
 pub use response::{HeaderStyle, Refusal, ResponseStatus};
 

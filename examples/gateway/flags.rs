@@ -29,6 +29,9 @@ pub(crate) struct Flags {
     /// How often all replicas together may call the model
     #[arg(long, value_name = "QUOTA", default_value = "40/second")]
     pub(crate) pace: Quota,
+    /// How many of the model's tokens all replicas together may use
+    #[arg(long, value_name = "QUOTA", default_value = "500000/minute")]
+    pub(crate) pace_tokens: Quota,
     /// Call the model at this URL, such as another replica's, and start no mock
     #[arg(long, value_name = "URL", value_parser = http_url)]
     #[arg(conflicts_with_all = ["mock_listen", "mock_quota"])]

@@ -1,12 +1,12 @@
 //! An organisation's four limits: their rules, their headers and their usage.
 
 use axum::response::IntoResponse;
-use http::{HeaderMap, HeaderName, request::Parts};
+use http::{HeaderMap, HeaderName};
 use serde::Serialize;
 use tower_quota::{Algorithm, Decision, Error, HeaderStyle, Limit, Limiter};
 use tower_quota::{OnFailure, Quota, RateLimitLayer, Rule, key};
 
-use crate::{error::ApiError, model::Prompt, organisations::Organisation};
+use crate::{error::ApiError, model::estimate, organisations::Organisation};
 
 const REQUESTS: &str = "requests";
 const STREAMS: &str = "streams";
@@ -14,9 +14,8 @@ pub(crate) const TOKENS: &str = "tokens";
 pub(crate) const BUDGET: &str = "budget";
 
 /// Charges a request to all four limits, or to none. It needs the request's [`Organisation`] and
-/// [`Prompt`] in the extensions.
+/// `Prompt` in the extensions.
 pub(crate) fn layer(limiter: Limiter) -> Result<RateLimitLayer, Error> {
-    let estimate = |request: &Parts| request.extensions.get().map_or(0, Prompt::most_tokens);
     RateLimitLayer::builder(limiter)
         .rule(rule(REQUESTS, |it| it.plan.requests))
         // The layer keeps the slot until the answer ends or the client leaves.

@@ -22,14 +22,15 @@
 //! ```
 //!
 //! Add `--mock-quota 1/5s` to the first, and the model answers quick calls with a 429. Both replicas
-//! then hold their calls back for as long as its `Retry-After` says.
+//! then hold their calls back for as long as its `Retry-After` says. With `--pace-tokens 500/10s`, a
+//! second long answer waits until the model's tokens have been earned back.
 //!
 //! | File | Its job |
 //! |---|---|
 //! | `routes.rs` | A request's way through the gateway. Start here |
 //! | `organisations.rs` | Who is calling, and on which plan |
 //! | `limits.rs` | The four limits, their headers and their usage |
-//! | `model.rs` | Paced calls to the model |
+//! | `model.rs` | Calls to the model, paced by requests and by tokens |
 //! | `error.rs` | The error body |
 //! | `flags.rs`, `mock.rs` | The command line, and the stand-in for a model |
 
@@ -88,7 +89,7 @@ async fn serve(flags: &Flags, limiter: &Limiter) -> Result<(), BoxError> {
         Some(url) => url.clone(),
         None => mock::spawn(listen(flags.mock_listen).await?, flags.mock_quota)?,
     };
-    let model = Model::new(model_url.clone(), limiter.clone(), flags.pace)?;
+    let model = Model::new(model_url.clone(), limiter.clone(), flags.pace, flags.pace_tokens)?;
     let app = routes::router(limiter.clone(), model)?;
 
     let listener = listen(flags.listen).await?;

@@ -1,20 +1,24 @@
-//! Calls to the model, at a pace that all replicas share.
+//! Calls to the model, at a pace in requests and in tokens that all replicas share.
 
 use std::time::Duration;
 
 use axum::body::Body;
-use http::{Request, Response, StatusCode, Uri, header::CONTENT_TYPE};
+use futures_util::TryStreamExt;
+use http::{Request, Response, StatusCode, Uri, header::CONTENT_TYPE, request::Parts};
 use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 use serde::{Deserialize, Serialize};
 use tower::{BoxError, Layer, ServiceExt};
-use tower_quota::{Denial, Error, Limit, Limiter, Pace, PaceLayer, Quota};
+use tower_quota::{
+    Admission, Denial, Error, Limit, Limiter, Meter, Pace, PaceLayer, Quota, Rule, key,
+};
 
 use crate::error::ApiError;
 
 /// The longest that one attempt waits for its turn.
 const MAX_WAIT: Duration = Duration::from_secs(10);
 const ATTEMPTS: usize = 3;
+const MODEL_TOKENS: &str = "model-tokens";
 
 /// The body of a request, to the gateway and to the model alike.
 #[derive(Clone, Deserialize, Serialize)]
@@ -32,18 +36,30 @@ fn default_max_tokens() -> u32 {
 
 impl Prompt {
     /// Words stand in for the model's tokeniser.
-    pub(crate) fn tokens(&self) -> u64 {
+    fn tokens(&self) -> u64 {
         self.text.split_whitespace().count() as u64
     }
 
     /// The most that the prompt and its answer can come to.
-    pub(crate) fn most_tokens(&self) -> u64 {
+    fn most_tokens(&self) -> u64 {
         self.tokens() + u64::from(self.max_tokens)
+    }
+
+    /// Counts the prompt and its answer. The answer then owns the meter, and settles it when it ends or
+    /// the client leaves.
+    pub(crate) fn metered(&self, answer: Body, mut meter: Meter) -> Body {
+        meter.add(self.tokens());
+        Body::from_stream(answer.into_data_stream().inspect_ok(move |it| meter.add(tokens_in(it))))
     }
 }
 
+/// The cost of a request that has a [`Prompt`] in its extensions, until its answer has ended.
+pub(crate) fn estimate(request: &Parts) -> u64 {
+    request.extensions.get().map_or(0, Prompt::most_tokens)
+}
+
 /// The model sends one token on each line.
-pub(crate) fn tokens_in(chunk: &[u8]) -> u64 {
+fn tokens_in(chunk: &[u8]) -> u64 {
     chunk.iter().filter(|&&byte| byte == b'\n').count() as u64
 }
 
@@ -54,8 +70,18 @@ pub(crate) struct Model {
 }
 
 impl Model {
-    pub(crate) fn new(url: Uri, limiter: Limiter, pace: Quota) -> Result<Self, Error> {
-        let pace = PaceLayer::new(limiter, Limit::new("model", pace)?).max_wait(MAX_WAIT);
+    pub(crate) fn new(
+        url: Uri,
+        limiter: Limiter,
+        calls: Quota,
+        tokens: Quota,
+    ) -> Result<Self, Error> {
+        // A call that the model refuses gets its estimate back.
+        let tokens =
+            Rule::new(MODEL_TOKENS, tokens, key::constant("all")).cost_from(estimate).metered();
+        let pace = PaceLayer::new(limiter, Limit::new("model", calls)?)
+            .rules([tokens])?
+            .max_wait(MAX_WAIT);
         Ok(Self { url, client: pace.layer(Client::builder(TokioExecutor::new()).build_http()) })
     }
 
@@ -64,7 +90,12 @@ impl Model {
         for _ in 0..ATTEMPTS {
             let response = self.call(prompt).await.map_err(explain)?;
             match response.status() {
-                StatusCode::OK => return Ok(response.into_body()),
+                StatusCode::OK => {
+                    let admission = response.extensions().get::<Admission>();
+                    let meter = admission.and_then(|it| it.take_meter(MODEL_TOKENS));
+                    let meter = meter.expect("the rule is metered, and applies to every call");
+                    return Ok(prompt.metered(response.into_body(), meter));
+                }
                 // Its `Retry-After` has paused every replica, so the next attempt waits that long.
                 StatusCode::TOO_MANY_REQUESTS => continue,
                 status => return Err(ApiError::model_failed(status)),
@@ -76,6 +107,7 @@ impl Model {
     async fn call(&self, prompt: &Prompt) -> Result<Response<Body>, BoxError> {
         let request = Request::post(&self.url)
             .header(CONTENT_TYPE, "application/json")
+            .extension(prompt.clone())
             .body(serde_json::to_string(prompt)?)?;
         Ok(self.client.clone().oneshot(request).await?.map(Body::new))
     }

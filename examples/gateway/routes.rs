@@ -4,14 +4,13 @@ use axum::extract::{Request, State, rejection::JsonRejection};
 use axum::middleware::map_request;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, body::Body};
-use futures_util::TryStreamExt;
 use http::{header::AUTHORIZATION, request::Parts};
 use tower::ServiceBuilder;
 use tower_quota::{Admission, Error, Limiter};
 
 use crate::error::ApiError;
 use crate::limits::{self, BUDGET, TOKENS, Usage};
-use crate::model::{self, Model, Prompt};
+use crate::model::{Model, Prompt};
 use crate::organisations::{self, Organisation};
 
 /// A completion passes `authenticate`, `read_prompt`, the limits and `complete`, in that order.
@@ -52,13 +51,8 @@ async fn complete(
     Extension(prompt): Extension<Prompt>,
 ) -> Result<Body, ApiError> {
     // Taken first, so that it is settled at 0 if the model fails or the client tires of waiting.
-    let mut meter = admission.take_joint_meter([TOKENS, BUDGET]);
-    let answer = model.complete(&prompt).await?;
-    meter.add(prompt.tokens());
-    // The stream now owns the meter, and settles it when the answer ends or the client leaves.
-    let answer =
-        answer.into_data_stream().inspect_ok(move |chunk| meter.add(model::tokens_in(chunk)));
-    Ok(Body::from_stream(answer))
+    let meter = admission.take_joint_meter([TOKENS, BUDGET]);
+    Ok(prompt.metered(model.complete(&prompt).await?, meter))
 }
 
 async fn usage(

@@ -1,6 +1,7 @@
 //! A refusal, as an error.
 
-use std::{fmt, time::Duration};
+use std::panic::AssertUnwindSafe;
+use std::{error::Error, fmt, sync::Arc, time::Duration};
 
 use super::{Decision, Outcome};
 
@@ -21,17 +22,30 @@ use super::{Decision, Outcome};
 /// assert_eq!(http::Response::<String>::from(denial).status(), 429);
 /// # Ok::<(), tower_quota::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Denial(Box<Decision>);
+#[derive(Clone)]
+pub struct Denial(Box<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    decision: Decision,
+    /// The same refusal in another library's terms. It is only ever read.
+    source: Option<Arc<AssertUnwindSafe<Box<dyn Error + Send + Sync>>>>,
+}
 
 impl Denial {
     pub(crate) fn new(decision: Decision) -> Self {
-        Self(Box::new(decision))
+        Self(Box::new(Inner { decision, source: None }))
+    }
+
+    #[cfg(feature = "tonic")]
+    pub(crate) fn with_source(mut self, source: Box<dyn Error + Send + Sync>) -> Self {
+        self.0.source = Some(Arc::new(AssertUnwindSafe(source)));
+        self
     }
 
     /// The decision, with every limit's outcome.
     pub fn decision(&self) -> &Decision {
-        &self.0
+        &self.0.decision
     }
 
     /// The outcomes of the enforced limits that refused.
@@ -49,12 +63,12 @@ impl Denial {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn violations(&self) -> impl Iterator<Item = &Outcome> {
-        self.0.outcomes().iter().filter(|outcome| outcome.status.refuses())
+        self.decision().outcomes().iter().filter(|outcome| outcome.status.refuses())
     }
 
     /// How long to wait. `None` means that the request can never be admitted.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.0.retry_after()
+        self.decision().retry_after()
     }
 
     /// Whether the cause is a failed backend and not the client: 503 in place of 429.
@@ -81,4 +95,22 @@ impl fmt::Display for Denial {
     }
 }
 
-impl std::error::Error for Denial {}
+impl fmt::Debug for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Denial").field(self.decision()).finish()
+    }
+}
+
+impl PartialEq for Denial {
+    fn eq(&self, other: &Self) -> bool {
+        self.decision() == other.decision()
+    }
+}
+
+impl Eq for Denial {}
+
+impl Error for Denial {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(&*self.0.source.as_ref()?.0)
+    }
+}

@@ -15,6 +15,7 @@ pages! {
     in_flight: "in-flight.md",
     keys: "keys.md",
     operations: "operations.md",
+    pacing: "pacing.md",
     performance: "performance.md",
     postgres: "postgres.md",
     recipes: "recipes.md",

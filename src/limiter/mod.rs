@@ -9,6 +9,7 @@ mod hold;
 mod meter;
 mod mistakes;
 mod observer;
+mod pacing;
 mod receipt;
 mod remote;
 #[cfg(feature = "metrics")]
@@ -32,7 +33,7 @@ pub use receipt::{Receipt, Settlement};
 use remote::Remote;
 use smallvec::SmallVec;
 use waiting::Queues;
-pub(crate) use waiting::longest;
+pub(crate) use waiting::{Client, longest};
 
 use crate::backend::{Backend, MemoryCounters};
 use crate::counter::{Check, Checks, Op};

@@ -11,6 +11,7 @@ pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 const INVALID_ARGUMENT: u64 = 3;
 const RESOURCE_EXHAUSTED: u64 = 8;
@@ -58,12 +59,16 @@ impl<'a> ContentType<'a> {
     }
 }
 
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+    ContentType::of(headers).is_some()
+}
+
 /// How long a gRPC client will wait for its answer, if it says.
 ///
 /// It is never 0, since a request that may not wait at all would pass those who do.
 pub(crate) fn timeout(headers: &HeaderMap) -> Option<Micros> {
     ContentType::of(headers)?;
-    let text = headers.get("grpc-timeout")?.to_str().ok()?.trim();
+    let text = headers.get(TIMEOUT)?.to_str().ok()?.trim();
     let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
     let count: u64 = count.parse().ok()?;
     let unit = match unit {
@@ -76,6 +81,15 @@ pub(crate) fn timeout(headers: &HeaderMap) -> Option<Micros> {
         _ => return None,
     };
     Some(count.saturating_mul(unit).max(1))
+}
+
+/// Writes it in the finest unit that fits the header's eight digits, rounded down.
+pub(crate) fn set_timeout(headers: &mut HeaderMap, timeout: Micros) {
+    const LARGEST: u64 = 99_999_999;
+    let units = [(1, 'u'), (MILLISECOND, 'm'), (SECOND, 'S'), (MINUTE, 'M'), (HOUR, 'H')];
+    let mut counts = units.into_iter().map(|(length, unit)| (timeout / length, unit));
+    let (count, unit) = counts.find(|&(count, _)| count <= LARGEST).unwrap_or((LARGEST, 'H'));
+    headers.insert(TIMEOUT, text(&format!("{count}{unit}")));
 }
 
 /// The body is empty, so that hyper sends one HEADERS frame that ends the stream.

@@ -14,7 +14,7 @@ mod style;
 use bytes::Bytes;
 pub(crate) use convert::Reported;
 use digits::number;
-pub(crate) use grpc::timeout as grpc_timeout;
+pub(crate) use grpc::{is_grpc, set_timeout as set_grpc_timeout, timeout as grpc_timeout};
 pub(crate) use headers::QuotaHeaders;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};

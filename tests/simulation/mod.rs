@@ -9,6 +9,7 @@
 //! | `world`, `server`, `gate` | Virtual time, the fake backend, and who is polled when |
 //! | `caller`, `replica`, `recorder` | The calls are made through the public API, and recorded |
 //! | `history` | The record, and the checker that reads it |
+//! | `pacing` | Seeds of its own: paced clients, and what their upstream sees |
 //!
 //! `tests/failures/histories.rs` plays the same scripts on real servers.
 
@@ -16,6 +17,7 @@ mod caller;
 mod coverage;
 mod gate;
 mod history;
+mod pacing;
 mod recorder;
 mod replica;
 mod script;

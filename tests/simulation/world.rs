@@ -30,17 +30,24 @@ pub(super) fn run(seed: u64) -> History {
     static LISTEN: Once = Once::new();
     LISTEN.call_once(|| tracing_subscriber::registry().with(Log).with(LevelFilter::INFO).init());
     fastrand::seed(seed);
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_time().start_paused(true).build().unwrap().block_on(play(Script::new(seed)));
+    in_virtual_time(play(Script::new(seed)));
     recorder::end()
 }
 
-async fn play(Script { setup, steps }: Script) {
-    recorder::begin(History::new(setup.clone()));
+pub(super) fn in_virtual_time(run: impl Future<Output = ()>) {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_time().start_paused(true).build().unwrap().block_on(run);
+}
+
+/// Starts the backend, and has `make` finish each replica.
+pub(super) fn start<T>(
+    setup: &Setup,
+    make: impl Fn(LimiterBuilder, Gate) -> T,
+) -> (Arc<Server>, Vec<T>) {
     let stepped = setup.clone();
     let clock =
         Clock::from(SimulatedClock::new(setup.start, move |elapsed| stepped.stepped_by(elapsed)));
-    let (server, partitions) = Server::start(&setup);
+    let (server, partitions) = Server::start(setup);
     let replica = |number| {
         let gate = Gate::default();
         let freezes =
@@ -54,15 +61,21 @@ async fn play(Script { setup, steps }: Script) {
             Backend::Pipelined { .. } => connect::<false>,
         };
         let connection = Connection {
-            setup: &setup,
+            setup,
             replica: number,
             server: &server,
             partitions: &partitions,
             gate: &gate,
         };
-        Replica::new(&setup, connect(connection, clock.clone()), gate)
+        make(connect(connection, clock.clone()), gate)
     };
-    let replicas: Vec<_> = (0..setup.replicas).map(replica).collect();
+    let replicas = (0..setup.replicas).map(replica).collect();
+    (server, replicas)
+}
+
+async fn play(Script { setup, steps }: Script) {
+    recorder::begin(History::new(setup.clone()));
+    let (server, replicas) = start(&setup, |limiter, gate| Replica::new(&setup, limiter, gate));
     let is_in_memory = setup.backend == Backend::Memory;
     caller::play(steps, &replicas, if is_in_memory { read_memory } else { |_, _| () }).await;
 

@@ -24,7 +24,7 @@ nameable!(Cloned: Clone, Debug;
     Admission, Clock, Count, Error, Extractor, FaultyBackend, Health, Limiter, ManualClock, Pace<Router>, PaceLayer, Proxies,
     PostgresBackend, StoreBackend, StoreWrite<'static>, RateLimit<Router>, RateLimitLayer, RedisBackend, Refusal, RedisCredentials, Rule);
 nameable!(Owned: Debug;
-    LimiterBuilder, MemoryBackend, Meter, RateLimitLayerBuilder, PostgresBuilder, StoreBatch, StoreBuilder, Receipt, RedisBuilder, ResponseBody<String>, Settlement);
+    LimiterBuilder, MemoryBackend, Meter, PacedCall, RateLimitLayerBuilder, PostgresBuilder, StoreBatch, StoreBuilder, Receipt, RedisBuilder, ResponseBody<String>, Settlement);
 nameable!(Polled: Debug; ResponseFuture<Router, Body>);
 
 #[test]
@@ -36,6 +36,8 @@ fn every_type_is_nameable_and_crosses_threads() {
     sent::<Polled>();
     error::<Error>();
     error::<Denial>();
+    fn unwinds<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    unwinds::<Denial>();
 }
 
 #[tokio::test]

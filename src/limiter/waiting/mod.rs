@@ -13,6 +13,7 @@ mod queues;
 mod turns;
 mod waiter;
 
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use question::Question;
@@ -27,6 +28,18 @@ use crate::error::Error;
 use crate::identity::Key;
 use crate::limit::{Charge, Limit};
 use crate::quota::MAX_PERIOD;
+
+/// What sends a request once it is admitted.
+///
+/// A request asks for admission only while its client is ready. Otherwise units that were taken one by
+/// one could all be spent at once, when the client became ready.
+pub(crate) trait Client: Sync {
+    /// Gives the time that the request's longest waits are put back by, for having waited for this.
+    fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<Micros>;
+
+    /// Gives up what being ready has reserved, since the request is about to sleep.
+    fn release(&self);
+}
 
 impl Limiter {
     /// [`reserve`](Self::reserve), waiting up to `max_wait` (366 days at most) for room.
@@ -124,13 +137,24 @@ impl Limiter {
 
     /// [`ask`](Self::ask), where each check may hold the request back for its own longest wait. Also
     /// returns how long the request waited.
-    pub(crate) async fn ask_waiting(
+    pub(crate) fn ask_waiting(
         &self,
         checks: &[Check<'_>],
         max_waits: &[Micros],
+    ) -> impl Future<Output = (Vec<Status>, Micros)> {
+        self.ask_waiting_with(checks, max_waits, None)
+    }
+
+    /// The same, for a request that a [`Client`] may have to send.
+    pub(crate) async fn ask_waiting_with(
+        &self,
+        checks: &[Check<'_>],
+        max_waits: &[Micros],
+        client: Option<&dyn Client>,
     ) -> (Vec<Status>, Micros) {
         let arrived = self.0.memory.clock().steady_now();
-        let mut waiter = Waiter::new(Question { limiter: self, checks, max_waits, arrived });
+        let mut waiter =
+            Waiter::new(Question { limiter: self, checks, max_waits, arrived }, client);
         let statuses = waiter.run().await;
         let waited = waiter.waited();
         if waited > 0 {

@@ -19,6 +19,7 @@ use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
 
+use super::Client;
 use super::question::{Ahead, Course, Question};
 use super::queue::{Need, Step};
 use super::queues::Place;
@@ -43,6 +44,7 @@ type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + Sync + 'a>>;
 pub(super) struct Waiter<'a> {
     question: Question<'a>,
     place: Place<'a>,
+    client: Option<&'a dyn Client>,
     /// The look of a newcomer, until it has its answer or its turn.
     look: Option<Boxed<'a, Option<Vec<Status>>>>,
     /// Its latest answer, and when that came. A refusal is made from it.
@@ -60,11 +62,12 @@ enum Wake {
 }
 
 impl<'a> Waiter<'a> {
-    pub(super) fn new(question: Question<'a>) -> Self {
+    pub(super) fn new(question: Question<'a>, client: Option<&'a dyn Client>) -> Self {
         let place = question.limiter.0.queues.arrive();
         Self {
             question,
             place,
+            client,
             look: None,
             heard: None,
             back_off: SHORTEST_BACK_OFF,
@@ -83,9 +86,11 @@ impl<'a> Waiter<'a> {
                 self.look = Some(Box::pin(self.question.look(ahead, Micros::MAX)));
                 Course::Wait(index)
             }
+            None if self.is_refused_before_its_client_is_ready().await => Course::Refuse,
             None => self.ask(None).await,
         };
         while let Course::Wait(index) = course {
+            self.client.inspect(|client| client.release());
             let has_place = self.place.join(&self.question.checks[index], self.need(index));
             course = match if has_place { self.sleep(index).await } else { Wake::TooLate } {
                 Wake::Turn => match self.ahead().iter().position(Option::is_some) {
@@ -105,10 +110,30 @@ impl<'a> Waiter<'a> {
         statuses
     }
 
+    /// A request that cannot fit in time need not wait for a busy client to hear that.
+    async fn is_refused_before_its_client_is_ready(&mut self) -> bool {
+        let (question, Some(client)) = (self.question, self.client) else { return false };
+        if poll_fn(|cx| Poll::Ready(client.poll_ready(cx).is_ready())).await {
+            return false;
+        }
+        let nobody = Ahead::from_elem(None, question.checks.len());
+        let looked = Box::pin(question.look(nobody, Micros::MAX)).await;
+        let refusal = looked.filter(|it| question.course(it, question.arrived) == Course::Refuse);
+        self.heard = refusal.map(|statuses| (statuses, self.now()));
+        self.heard.is_some()
+    }
+
+    async fn until_client_is_ready(&mut self) {
+        if let Some(client) = self.client {
+            self.question.arrived += poll_fn(|cx| client.poll_ready(cx)).await;
+        }
+    }
+
     /// Asks for admission. `queue` is the position of the check whose queue has given it a turn.
     async fn ask(&mut self, queue: Option<usize>) -> Course {
-        let question = self.question;
         self.look = None;
+        self.until_client_is_ready().await;
+        let question = self.question;
         let retries_in = queue.or_else(|| question.most_patient());
         // One that has been denied is never left to the policy while the backend is in use.
         let retries_until = match self.heard {
@@ -233,7 +258,10 @@ impl<'a> Waiter<'a> {
         // The backend has never answered it, so it gets one ordinary decision, by the policy if need be.
         let statuses = match is_behind {
             true => question.look(ahead, 0).await,
-            false => question.ask(&question.to_take(true), Asker::default(), 0).await,
+            false => {
+                self.until_client_is_ready().await;
+                question.ask(&question.to_take(true), Asker::default(), 0).await
+            }
         };
         let statuses = &mut self.heard.insert((statuses.unwrap_or_default(), now)).0;
         if is_behind {

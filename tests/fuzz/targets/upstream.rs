@@ -8,16 +8,20 @@ use http::{HeaderValue, Request, Response};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, PaceLayer, Quota, key};
 
-const STATUSES: [u16; 3] = [200, 429, 503];
+const STATUSES: [u16; 5] = [200, 403, 429, 503, 529];
 const CAPS: [Duration; 4] =
     [Duration::ZERO, Duration::from_millis(1), Duration::from_secs(600), Duration::MAX];
-const NAMES: [&str; 8] = [
+const NAMES: [&str; 12] = [
     "retry-after",
+    "retry-after-ms",
+    "age",
     "date",
     "grpc-retry-pushback-ms",
     "ratelimit",
     "x-ratelimit-remaining",
     "x-ratelimit-reset",
+    "x-ratelimit-reset-after",
+    "x-ratelimit-reset-ms",
     "x-rate-limit-remaining-tokens",
     "x-rate-limit-reset-tokens",
 ];

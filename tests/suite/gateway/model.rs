@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 
 use super::{Backend, Gateway, PROMPT, error, number};
-use crate::support::Port;
+use crate::support::{Port, until};
 
 on_backends! {
     async fn calls_wait_for_their_turn(backend) {
@@ -24,6 +24,14 @@ on_backends! {
         assert!((3_500..=3_600).contains(&number(&refusal, "retry-after")));
         assert_eq!(number(&refusal, "x-ratelimit-limit-tokens"), 100_000);
         gateway.until_used("pro-key", "budget", PROMPT + 1).await;
+    }
+
+    async fn the_models_tokens_are_reserved_and_then_settled_to_what_was_used(backend) {
+        let gateway = Gateway::with(backend, &["--pace-tokens", "1000/day"], &[]);
+        let running = gateway.stream(0, "pro-key", 900).await;
+        error(&gateway.count(1, "pro-key", 1, 500).await, 503, "model_busy");
+        drop(running);
+        until("there is room", async || gateway.count(1, "pro-key", 1, 500).await.status == 200).await;
     }
 
     async fn a_short_retry_after_is_waited_out(backend) {

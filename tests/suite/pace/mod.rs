@@ -1,5 +1,12 @@
 //! A client's own calls, paced.
 
+mod grpc;
+mod limits;
+mod pauses;
+mod reading;
+mod sending;
+mod upstreams;
+
 use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::sync::Arc;
@@ -12,7 +19,7 @@ use http::{Request, Response};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, retry, service_fn};
-use tower_quota::{Denial, Limiter, ManualClock, MemoryBackend, PaceLayer, key};
+use tower_quota::{Denial, Key, Limit, Limiter, ManualClock, MemoryBackend, PaceLayer, key};
 
 use crate::support::{Example, Server, limit, seconds};
 
@@ -26,74 +33,26 @@ fn get(url: &str) -> Request<()> {
     Request::get(url).body(()).unwrap()
 }
 
-/// The pause, in seconds, after one response. The clock stands at the start of 2030.
-fn pause_after(status: u16, headers: &[(&str, &str)]) -> f64 {
-    let (pace, limiter, _) = start("100/s");
-    let response =
-        headers.iter().fold(Response::builder().status(status), |it, (n, v)| it.header(*n, *v));
-    let response = response.body(()).unwrap();
+/// The response with this status and these headers.
+fn reply(status: u16, headers: &[(&str, &str)]) -> Response<()> {
+    let response = Response::builder().status(status);
+    headers.iter().fold(response, |it, (name, value)| it.header(*name, *value)).body(()).unwrap()
+}
+
+/// Makes a call that does not have to wait, to an upstream that gives this response.
+fn exchange(
+    pace: &PaceLayer,
+    request: Request<()>,
+    response: Response<()>,
+) -> Result<Response<()>, BoxError> {
     let upstream = service_fn(move |_| ready(Ok::<_, Infallible>(response.clone())));
-    pace.layer(upstream).oneshot(get("http://Upstream:8080/")).now_or_never().unwrap().unwrap();
-    let decision = limiter.peek(&limit("100/s"), "upstream").now_or_never().unwrap();
-    decision.retry_after().unwrap_or_default().as_secs_f64()
+    pace.layer(upstream).oneshot(request).now_or_never().expect("the call waits")
 }
 
-#[test]
-fn retry_after_is_obeyed_ignored_or_capped() {
-    for (value, pause) in [
-        ("30", 30.0),
-        (" 1.5 ", 1.5),
-        ("Tue, 01 Jan 2030 00:00:45 GMT", 45.0),
-        ("Tue Jan  1 00:00:45 2030", 45.0),
-        ("Mon, 31 Dec 2029 23:00:00 GMT", 0.0),
-        ("-5", 0.0),
-        ("NaN", 0.0),
-        ("inf", 0.0),
-        ("", 0.0),
-        ("31536000", 600.0),
-        (&"9".repeat(400), 600.0),
-        (&"9".repeat(9_000), 0.0),
-    ] {
-        assert_eq!(
-            [429, 503, 200].map(|it| pause_after(it, &[("retry-after", value)])),
-            [pause, pause, 0.0],
-            "{value}"
-        );
-    }
-    let skewed = [
-        ("date", "Tue, 01 Jan 2030 01:00:00 GMT"),
-        ("retry-after", "Tue, 01 Jan 2030 01:00:10 GMT"),
-    ];
-    assert_eq!(pause_after(429, &skewed), 10.0);
-}
-
-#[test]
-fn pushback_and_quota_headers_with_nothing_left_pause_too() {
-    for (headers, pause) in [
-        (&[("grpc-retry-pushback-ms", "1500")][..], 1.5),
-        (&[("grpc-retry-pushback-ms", "-1")], 0.0),
-        (&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "1893456030")], 30.0),
-        (&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "1893456000250")], 0.25),
-        (&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "1893455000")], 0.0),
-        (&[("x-ratelimit-remaining", "1"), ("x-ratelimit-reset", "30")], 0.0),
-        (&[("x-rate-limit-remaining", "0.0"), ("x-rate-limit-reset", "30")], 30.0),
-        (&[("x-ratelimit-remaining", "0")], 0.0),
-        (&[("x-ratelimit-remaining-tokens", "0"), ("x-ratelimit-reset-tokens", "6m0s")], 360.0),
-        (&[("x-ratelimit-remaining-tokens", "0"), ("x-ratelimit-reset-tokens", "-20ms")], 0.0),
-        (
-            &[
-                ("a-ratelimit-requests-remaining", "0"),
-                ("a-ratelimit-requests-reset", "2030-01-01T01:00:20+01:00"),
-            ],
-            20.0,
-        ),
-        (&[("ratelimit", r#""a";r=5;t=90, "b";r=0;t=7"#), ("ratelimit", r#""c";a=0;w=9"#)], 9.0),
-        (&[("ratelimit", "limit=10, remaining=0, reset=4")], 4.0),
-    ] {
-        assert_eq!(pause_after(200, headers), pause, "{headers:?}");
-    }
-    let both = [("retry-after", "2"), ("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "60")];
-    assert_eq!(pause_after(429, &both), 2.0);
+/// In seconds.
+fn pause_of(limiter: &Limiter, limit: &Limit, key: impl Into<Key>) -> f64 {
+    let usage = limiter.usage(limit, key).now_or_never().unwrap().unwrap();
+    usage.locked_for().unwrap_or_default().as_secs_f64()
 }
 
 #[test]

@@ -1,0 +1,122 @@
+//! A call's way from its head to its units.
+
+use std::sync::Arc;
+
+use http::request::Parts;
+
+use super::{BoxError, PaceLayer, PacedCall};
+use crate::clock::Micros;
+use crate::counter::{self, Check, Status};
+use crate::decision::Denial;
+use crate::identity::Key;
+use crate::layer::Applied;
+use crate::limiter::{self, Admission, Client};
+use crate::response;
+
+pub(super) struct Turn {
+    layer: Arc<PaceLayer>,
+    /// The layer's own limit, and then the rules that apply.
+    limits: Vec<Applied>,
+    arrived: Micros,
+    #[cfg_attr(not(feature = "tonic"), allow(dead_code, reason = "only tonic has a status"))]
+    is_grpc: bool,
+    grpc_timeout: Option<Micros>,
+}
+
+impl Turn {
+    pub(super) fn new(layer: Arc<PaceLayer>, request: &Parts) -> Result<Self, BoxError> {
+        let key = layer.key.extract(request)?.unwrap_or_else(Key::missing);
+        let mut limits = vec![Applied::plain(Check::one_unit(&layer.limit, &key).into_owned())];
+        limits.extend(layer.rules.apply(request)?);
+        Ok(Self {
+            limits,
+            arrived: layer.limiter.clock().steady_now(),
+            is_grpc: response::is_grpc(&request.headers),
+            grpc_timeout: response::grpc_timeout(&request.headers),
+            layer,
+        })
+    }
+
+    pub(super) fn grpc_deadline(&self) -> Option<Micros> {
+        self.grpc_timeout.map(|timeout| self.arrived.saturating_add(timeout))
+    }
+
+    /// How far its longest waits can be put back, and still end within its time-out.
+    pub(super) fn spare_time(&self) -> Micros {
+        self.timeout() - self.max_waits(0).into_iter().max().unwrap_or(0)
+    }
+
+    /// Waits until the call is admitted, with its client ready and no pause in force.
+    pub(super) async fn wait(self, client: Option<&dyn Client>) -> Result<PacedCall, Denial> {
+        let limiter = &self.layer.limiter;
+        let checks: Vec<_> = self.limits.iter().map(|limit| limit.check.as_check()).collect();
+        let mut waited = 0;
+        let statuses = loop {
+            if let Some(paused) = self.layer.pauses.unstored(limiter, &checks) {
+                let Some(length) = self.wait_for_pause(&checks, &paused, waited) else {
+                    break paused;
+                };
+                client.inspect(|client| client.release());
+                limiter.clock().sleep_until(limiter.clock().steady_now() + length).await;
+                waited += length;
+                continue;
+            }
+            let max_waits = self.max_waits(waited);
+            let (statuses, queued) = limiter.ask_waiting_with(&checks, &max_waits, client).await;
+            waited += queued;
+            // The backend may have admitted the call without knowing of a pause that came meanwhile.
+            if !counter::admits(&statuses) || self.layer.pauses.unstored(limiter, &checks).is_none()
+            {
+                break statuses;
+            }
+            limiter.give_back(&checks, &statuses);
+        };
+        let hold = limiter.conclude(&checks, &statuses, waited).map_err(|it| self.explain(it))?;
+        let admission = Admission::new(limiter, &checks, &statuses, waited, None, None);
+        Ok(PacedCall::new(self.layer, self.limits, admission, hold))
+    }
+
+    /// The time until the pauses end, if each of the paused limits allows the call to wait for that.
+    fn wait_for_pause(
+        &self,
+        checks: &[Check<'_>],
+        statuses: &[Status],
+        waited: Micros,
+    ) -> Option<Micros> {
+        let mut longest = 0;
+        for ((check, status), max_wait) in checks.iter().zip(statuses).zip(self.max_waits(waited)) {
+            // Under a limit with a lockout, a pause is taken for one.
+            if status.refuses() && (status.locked_for() > max_wait || check.limit.lockout > 0) {
+                return None;
+            }
+            longest = longest.max(status.locked_for());
+        }
+        Some(longest)
+    }
+
+    /// What is left of each limit's longest wait. It falls to 0 only if it was 0, since a call that may
+    /// not wait at all would pass those who do.
+    fn max_waits(&self, waited: Micros) -> Vec<Micros> {
+        let elapsed = self.layer.limiter.clock().steady_now().saturating_sub(self.arrived);
+        let left = |limit: &Applied| {
+            let whole = limit.max_wait.unwrap_or(limiter::longest(self.layer.max_wait));
+            let left = whole.saturating_sub(waited).min(self.timeout().saturating_sub(elapsed));
+            left.max(whole.min(1))
+        };
+        self.limits.iter().map(left).collect()
+    }
+
+    fn timeout(&self) -> Micros {
+        self.grpc_timeout.unwrap_or(Micros::MAX)
+    }
+
+    /// A tonic client looks for a `Status` among an error's sources, and keeps the error as the source
+    /// of its own. So the caller gets the right code, and still finds the denial.
+    fn explain(&self, denial: Denial) -> Denial {
+        #[cfg(feature = "tonic")]
+        if self.is_grpc {
+            return denial.clone().with_source(tonic::Status::from(denial).into());
+        }
+        denial
+    }
+}
