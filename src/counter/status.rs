@@ -133,6 +133,13 @@ impl Status {
         Self { fits, now, origin: Origin::Uncounted, ..Self::unanswered(check) }
     }
 
+    /// A refusal for a pause that only this process knows of.
+    pub(crate) fn paused(check: &Check<'_>, length: Micros, now: Micros) -> Self {
+        let mut status = Self { origin: Origin::Fallback, ..Self::uncounted(check, false, now) };
+        status.counter.locked_until = now + length;
+        status
+    }
+
     /// A refusal that no wait can end.
     pub(crate) fn never(check: &Check<'_>, now: Micros) -> Self {
         Self { need: u64::MAX, origin: Origin::Backend, ..Self::uncounted(check, false, now) }
@@ -176,6 +183,11 @@ impl Status {
             true => (self.used() <= room).then(|| self.locked_for()),
             false => Some(self.wait_until(room)),
         }
+    }
+
+    /// The counter, to be divided among `replicas`, of which this one has `owed` more to report.
+    pub(crate) fn share(&self, replicas: u32, owed: u64) -> super::Share {
+        super::Share { counter: self.counter, quota: self.quota, now: self.now, replicas, owed }
     }
 
     /// Shows the counter as it will stand once the refund of its last charge has landed.

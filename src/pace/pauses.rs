@@ -82,13 +82,13 @@ impl Pauses {
     ///
     /// A pause that is stored is left to the backend, where any replica's reset can lift it.
     pub(super) fn unstored(&self, limiter: &Limiter, checks: &[Check<'_>]) -> Option<Vec<Status>> {
-        let clock = limiter.clock();
-        let refusal = |check: &Check<'_>| {
-            let ends = *self.tables().unstored.get(&check.counter())?;
-            (clock.steady_now() < ends).then(|| limiter.paused_in_fallback(check))?
+        let (steady_now, now) = (limiter.clock().steady_now(), limiter.clock().now());
+        let status = |check: &Check<'_>| match self.tables().unstored.get(&check.counter()) {
+            Some(&ends) if ends > steady_now && check.op.need() > 0 => {
+                Status::paused(check, ends - steady_now, now)
+            }
+            _ => Status::uncounted(check, true, now),
         };
-        let status =
-            |check| refusal(check).unwrap_or_else(|| Status::uncounted(check, true, clock.now()));
         let statuses: Vec<_> = checks.iter().map(status).collect();
         statuses.iter().any(Status::refuses).then_some(statuses)
     }

@@ -86,10 +86,11 @@ impl Turn {
         let mut longest = 0;
         for ((check, status), max_wait) in checks.iter().zip(statuses).zip(self.max_waits(waited)) {
             // Under a limit with a lockout, a pause is taken for one.
-            if status.refuses() && (status.locked_for() > max_wait || check.limit.lockout > 0) {
+            let length = if status.refuses() { status.locked_for() } else { 0 };
+            if length > if check.limit.lockout > 0 { 0 } else { max_wait } {
                 return None;
             }
-            longest = longest.max(status.locked_for());
+            longest = longest.max(length);
         }
         Some(longest)
     }

@@ -223,8 +223,8 @@ impl Dice {
             is_shadow: self.one_in(14),
             policy: self.pick(&[
                 Policy::Local,
-                Policy::Local,
-                Policy::Local,
+                Policy::CarryOver,
+                Policy::CarryOver,
                 Policy::Allow,
                 Policy::Reject,
             ]),

@@ -27,10 +27,14 @@ use crate::{Limiter, LimiterBuilder, MemoryBackend};
 const DYING_DOWN: Micros = 15 * SECOND;
 
 pub(super) fn run(seed: u64) -> History {
+    run_script(Script::new(seed))
+}
+
+pub(super) fn run_script(script: Script) -> History {
     static LISTEN: Once = Once::new();
     LISTEN.call_once(|| tracing_subscriber::registry().with(Log).with(LevelFilter::INFO).init());
-    fastrand::seed(seed);
-    in_virtual_time(play(Script::new(seed)));
+    fastrand::seed(script.setup.start);
+    in_virtual_time(play(script));
     recorder::end()
 }
 

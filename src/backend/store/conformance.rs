@@ -180,12 +180,12 @@ impl Pair {
     ) -> Result<Micros, Error> {
         let change = |(key_index, value, lifetime)| Change { key_index, value, lifetime };
         let changes: Vec<_> = writes.map(change).collect();
-        self.one.update(keys.to_vec(), move |now, _| (changes.clone(), now)).await
+        Ok(self.one.update(keys.to_vec(), move |now, _| (changes.clone(), now)).await?)
     }
 
     async fn remove(&self, keys: &[String]) -> Result<(), Error> {
         let removals = |_, found: &[&[u8]]| ((0..found.len()).map(Change::removal).collect(), ());
-        self.one.update(keys.to_vec(), removals).await
+        Ok(self.one.update(keys.to_vec(), removals).await?)
     }
 
     /// The time and the values, through the other store.
@@ -193,7 +193,7 @@ impl Pair {
         let copy = |now, found: &[&[u8]]| {
             (Vec::new(), (now, found.iter().map(|it| it.to_vec()).collect()))
         };
-        self.another.update(keys.to_vec(), copy).await
+        Ok(self.another.update(keys.to_vec(), copy).await?)
     }
 
     fn require(&self, holds: bool, fault: &str) -> Result<(), Error> {

@@ -79,7 +79,6 @@ fn a_hook_reads_other_headers_and_chooses_the_limit_within_the_cap() {
 
 struct Faulty {
     backend: FaultyBackend,
-    limiter: Limiter,
     clock: ManualClock,
     pace: PaceLayer,
 }
@@ -89,7 +88,7 @@ impl Faulty {
         let clock = ManualClock::new();
         let backend = FaultyBackend::new(MemoryBackend::new().clock(clock.clone()));
         let limiter = Limiter::builder(backend.clone()).denial_cache(seconds(0.0)).build();
-        Self { pace: PaceLayer::new(limiter.clone(), limit(quota)), backend, limiter, clock }
+        Self { pace: PaceLayer::new(limiter, limit(quota)), backend, clock }
     }
 
     /// The backend is down only for the call that would store the pause.
@@ -118,14 +117,14 @@ fn a_pause_that_was_not_stored_is_waited_out_all_the_same() {
 }
 
 #[test]
-fn a_long_pause_that_was_not_stored_refuses_its_own_key_until_a_reset() {
+fn a_long_pause_that_was_not_stored_refuses_only_its_own_key() {
     let faulty = Faulty::new("100/s");
     faulty.lose_a_pause("300");
     let call = |url| exchange(&faulty.pace, get(url), reply(200, &[]));
     let denial = call("http://a/").unwrap_err().downcast::<Denial>().unwrap();
     assert_eq!(denial.retry_after(), Some(seconds(300.0)));
     assert!(call("http://b/").is_ok());
-    faulty.limiter.reset(&limit("100/s"), "a").now_or_never().unwrap().unwrap();
+    faulty.clock.advance(seconds(300.0));
     assert!(call("http://a/").is_ok());
 }
 
