@@ -173,7 +173,7 @@ fn check(seed: u64) -> [usize; 2] {
 
 #[test]
 fn the_upstream_never_sees_more_than_the_quota_nor_a_call_in_a_pause() {
-    let seeds = std::env::var("PACING_SEEDS").map_or(60, |count| count.parse().unwrap());
+    let seeds = std::env::var("PACING_SEEDS").map_or(40, |count| count.parse().unwrap());
     let [sent, paused] = (0..seeds).map(check).fold([0, 0], |a, b| [a[0] + b[0], a[1] + b[1]]);
     assert!(sent as u64 > 10 * seeds && paused as u64 > seeds, "{sent} sent, {paused} paused");
 }

@@ -50,6 +50,8 @@ fn an_estimate_is_corrected_from_the_response_and_refunded_after_a_failure() {
     let call = pace.admit(Request::get("http://a/")).now_or_never().unwrap().unwrap();
     call.admission().take_receipt("tokens").unwrap().settle(5);
     assert_eq!(used(&limiter, &tokens(), "all"), 435);
+    drop(pace.admit(Request::get("http://a/")).now_or_never().unwrap().unwrap());
+    assert_eq!(used(&limiter, &tokens(), "all"), 835, "a call with no response stays charged");
 }
 
 #[test]
@@ -60,6 +62,9 @@ fn a_rule_can_count_by_the_response() {
         exchange(&pace, get("http://a/"), reply(status, &[])).unwrap();
         assert_eq!(used(&limiter, &tokens(), "all"), total);
     }
+    let status_is_in_trailers = reply(200, &[("content-type", "application/grpc")]);
+    exchange(&pace, get("http://a/"), status_is_in_trailers).unwrap();
+    assert_eq!(used(&limiter, &tokens(), "all"), 800);
 }
 
 #[test]

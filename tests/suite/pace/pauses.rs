@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use http::Request;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_quota::test_util::FaultyBackend;
-use tower_quota::{Denial, Limiter, ManualClock, MemoryBackend, PaceLayer, Rule, key};
+use tower_quota::{Denial, Limiter, ManualClock, MemoryBackend, OnFailure, PaceLayer, Rule, key};
 
 use super::{exchange, get, pause_of, reply, start};
 use crate::support::{limit, named, seconds};
@@ -126,6 +126,22 @@ fn a_long_pause_that_was_not_stored_refuses_only_its_own_key() {
     assert!(call("http://b/").is_ok());
     faulty.clock.advance(seconds(300.0));
     assert!(call("http://a/").is_ok());
+}
+
+#[test]
+fn such_a_pause_holds_under_every_policy_in_an_outage_and_after_it() {
+    for policy in [OnFailure::allow(), OnFailure::local(), OnFailure::local().carry_over()] {
+        let mut faulty = Faulty::new("100/s");
+        let limiter = Limiter::builder(faulty.backend.clone()).on_failure(policy).build();
+        faulty.pace = PaceLayer::new(limiter.clone(), limit("100/s"));
+        let is_paused = || exchange(&faulty.pace, get("http://a/"), reply(200, &[])).is_err();
+        faulty.lose_a_pause("300");
+        faulty.backend.fail();
+        assert!(is_paused());
+        faulty.backend.recover();
+        limiter.reset(&limit("100/s"), "a").now_or_never().unwrap().unwrap();
+        assert!(is_paused());
+    }
 }
 
 #[test]
