@@ -26,7 +26,8 @@ struct Map {
 
 impl Store for Map {
     async fn update(&mut self, batch: &StoreBatch) -> Result<(), StoreError> {
-        if self.fails_every_other.load(SeqCst) && self.calls.fetch_add(1, SeqCst).is_multiple_of(2) {
+        if self.fails_every_other.load(SeqCst) && self.calls.fetch_add(1, SeqCst).is_multiple_of(2)
+        {
             return Err("it was told to fail".into());
         }
         std::thread::sleep(

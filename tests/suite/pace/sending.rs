@@ -19,14 +19,15 @@ use super::{get, reply, start};
 use crate::support::seconds;
 
 type Outcome = Result<Response<()>, BoxError>;
+/// When the upstream got a request, in milliseconds, and the request.
+type Seen = (u128, Request<()>);
 
 /// Calls through a client that sends one at a time. The upstream answers at once, except the first.
 pub(super) struct OneAtATime {
     client: BoxCloneService<Request<()>, Response<()>, BoxError>,
     clock: ManualClock,
     calls: Vec<MaybeDone<BoxFuture<'static, Outcome>>>,
-    /// Each request that the upstream saw, and when, in milliseconds.
-    seen: Arc<Mutex<Vec<(u128, Request<()>)>>>,
+    seen: Arc<Mutex<Vec<Seen>>>,
     first_answer: Option<oneshot::Sender<Response<()>>>,
 }
 
@@ -76,7 +77,7 @@ impl OneAtATime {
         std::pin::Pin::new(&mut self.calls[call]).take_output()
     }
 
-    pub(super) fn seen(&self) -> Vec<(u128, Request<()>)> {
+    pub(super) fn seen(&self) -> Vec<Seen> {
         self.seen.lock().unwrap().clone()
     }
 
