@@ -24,14 +24,21 @@ fn cost(redis: &Redis) {
         let shared = Arc::new((limiter.on_failure(policy.replicas(3)).build(), limit()));
         let check: Check = Arc::new(move |key| {
             let shared = shared.clone();
-            async move { !shared.0.check(&shared.1, format!("user-{key}")).await.is_fallback() }.boxed()
+            async move { !shared.0.check(&shared.1, format!("user-{key}")).await.is_fallback() }
+                .boxed()
         });
         check
     });
     let rate = |check| redis.load(check, 256, 10_000, ROUND).len() as f64 / ROUND.as_secs_f64();
     let [with, without] = medians(15, [&mut || rate(&carrying), &mut || rate(&plain)]);
     table::comparison();
-    table::row("Carrying over, 256 callers, 10,000 keys", Unit::PerSecond, with, ("ours without it", without), 0.95);
+    table::row(
+        "Carrying over, 256 callers, 10,000 keys",
+        Unit::PerSecond,
+        with,
+        ("ours without it", without),
+        0.95,
+    );
 }
 
 async fn write_back() {
@@ -54,7 +61,13 @@ async fn write_back() {
     }
     limiter.flush().await.unwrap();
     let (time, lost) = (started.elapsed(), limiter.health().lost_settlements());
-    table::heading(&["Counters written back", "Time", "Lost", "Requests meanwhile", "Decided by the policy"]);
+    table::heading(&[
+        "Counters written back",
+        "Time",
+        "Lost",
+        "Requests meanwhile",
+        "Decided by the policy",
+    ]);
     println!("| {COUNTERS} | {time:.1?} | {lost} | {requests} | {by_policy} |");
 }
 

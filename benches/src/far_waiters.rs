@@ -41,10 +41,17 @@ async fn admitted_each_second(limiter: &Limiter) -> f64 {
 }
 
 /// How long until `count` waiters on one key are all admitted, from when `make_room` is called.
-async fn time_to_drain(limiter: &Limiter, limit: &Limit, count: usize, make_room: impl FnOnce()) -> Duration {
+async fn time_to_drain(
+    limiter: &Limiter,
+    limit: &Limit,
+    count: usize,
+    make_room: impl FnOnce(),
+) -> Duration {
     let wait = |_| limiter.acquire([Charge::new(limit, 0)], Duration::from_secs(60));
     let start = async {
-        while limit.quota().algorithm() == tower_quota::Algorithm::InFlight && limiter.health().waiters() < count {
+        while limit.quota().algorithm() == tower_quota::Algorithm::InFlight
+            && limiter.health().waiters() < count
+        {
             tokio::time::sleep(5 * AWAY).await;
         }
         make_room();
@@ -60,7 +67,9 @@ async fn admitted_past_held_slots(holder: &Limiter, waiting: &Limiter, keys: u32
     let slots = limit("1 in flight");
     let mut held = Vec::new();
     for batch in Vec::from_iter(0..keys).chunks(200) {
-        held.extend(join_all(batch.iter().map(|&key| holder.reserve([Charge::new(&slots, key)]))).await);
+        held.extend(
+            join_all(batch.iter().map(|&key| holder.reserve([Charge::new(&slots, key)]))).await,
+        );
     }
     assert!(held.iter().all(|it| it.as_ref().is_ok_and(|it| !it.decision().is_fallback())));
     let wait = |key| {
@@ -81,8 +90,15 @@ pub fn run(redis: &Redis) {
 
         table::comparison();
         for (place, limiter) in [("Redis 20 ms away", &far), ("Postgres", &postgres)] {
-            let (work, quota) = (format!("{CALLERS} waiters on one key, {place}"), ("the quota", RATE as f64));
-            table::row(&work, table::Unit::PerSecond, admitted_each_second(limiter).await, quota, 0.95);
+            let (work, quota) =
+                (format!("{CALLERS} waiters on one key, {place}"), ("the quota", RATE as f64));
+            table::row(
+                &work,
+                table::Unit::PerSecond,
+                admitted_each_second(limiter).await,
+                quota,
+                0.95,
+            );
         }
 
         table::heading(&["Work", "Result"]);

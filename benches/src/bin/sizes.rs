@@ -46,7 +46,13 @@ fn remembered(keys: u32) -> i64 {
             let backend = FaultyBackend::new(MemoryBackend::new());
             let limiter = Limiter::builder(backend).on_failure(policy.replicas(3)).build();
             let limit = Limit::new("api", Quota::per_hour(30)).unwrap();
-            assert!((0..keys).all(|key| limiter.check(&limit, key).now_or_never().unwrap().is_admitted()));
+            assert!(
+                (0..keys).all(|key| limiter
+                    .check(&limit, key)
+                    .now_or_never()
+                    .unwrap()
+                    .is_admitted())
+            );
             limiter
         })
     });
@@ -61,5 +67,8 @@ fn main() {
     row("1,000,000 keys of 400 bytes", 1_000_000, false, |n| format!("{n:0400}"));
     row("1,000,000 addresses, with receipts", 1_000_000, true, address);
     row("10,000,000 addresses", 10_000_000, false, address);
-    println!("| 1,000,000 counters remembered by `carry_over` | {} | | as the first row |", remembered(1_000_000));
+    println!(
+        "| 1,000,000 counters remembered by `carry_over` | {} | | as the first row |",
+        remembered(1_000_000)
+    );
 }
