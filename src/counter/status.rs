@@ -136,6 +136,13 @@ impl Status {
         Self { fits, now, origin: Origin::Uncounted, ..Self::unanswered(check) }
     }
 
+    /// A refusal for a pause that only this process knows of.
+    pub(crate) fn paused(check: &Check<'_>, length: Micros, now: Micros) -> Self {
+        let mut status = Self { origin: Origin::Fallback, ..Self::uncounted(check, false, now) };
+        status.counter.locked_until = now + length;
+        status
+    }
+
     /// A refusal that no wait can end.
     pub(crate) fn never(check: &Check<'_>, now: Micros) -> Self {
         Self { need: u64::MAX, origin: Origin::Backend, ..Self::uncounted(check, false, now) }

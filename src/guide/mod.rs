@@ -16,6 +16,7 @@ pages! {
     in_flight: "in-flight.md",
     keys: "keys.md",
     operations: "operations.md",
+    pacing: "pacing.md",
     performance: "performance.md",
     postgres: "postgres.md",
     recipes: "recipes.md",
