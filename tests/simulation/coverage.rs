@@ -61,6 +61,10 @@ impl Coverage {
         count("a refusal after a wait", any(&|it| it.has_waited && ended(it, Ending::Refused)));
         count("a waiter that was not polled", any(&|it| it.has_waited && it.unpolled.is_some()));
         count("a wait under a second plan", any(&|it| waited_in(it) && it.costs[0].plan == 1));
+        count(
+            "a wait to overdraw",
+            any(&|it| waited_in(it) && it.costs[0].may_overdraw && it.costs[0].units > 1),
+        );
         count("a refund", any(&is_refund));
         count("a higher settlement", any(&is_raised));
         count("a lost settlement", history.replicas.iter().any(|it| it.lost_settlements > 0));

@@ -106,7 +106,10 @@ impl Replica {
     pub(crate) async fn call(&self, step: &Step) -> Given {
         let (limiter, first) = (&self.limiter, &step.costs[0]);
         let (limit, key) = (self.limit(first), first.counter.key);
-        let charge = |cost: &Cost| Charge::new(self.limit(cost), cost.counter.key).cost(cost.units);
+        let charge = |cost: &Cost| {
+            let charge = Charge::new(self.limit(cost), cost.counter.key).cost(cost.units);
+            if cost.may_overdraw { charge.may_overdraw() } else { charge }
+        };
         let charges: Vec<_> = step.costs.iter().map(charge).collect();
         let max_wait = Duration::from_micros(first.max_wait);
         let mut given = Given::default();

@@ -102,6 +102,15 @@ impl Script {
             }
         }
         steps.sort_by_key(|step| step.at);
+        if dice.one_in(6) {
+            let direct = steps
+                .iter_mut()
+                .filter(|it| matches!(it.verb, Verb::CheckAll | Verb::Reserve | Verb::Acquire));
+            for cost in direct.flat_map(|step| &mut step.costs) {
+                cost.may_overdraw =
+                    setup.limits[cost.counter.limit].algorithm != Algorithm::InFlight;
+            }
+        }
         Self { setup, steps }
     }
 }
@@ -280,6 +289,7 @@ impl Dice {
             .then(|| Timeout { millis: self.pick(&[0, 50, 2_000]), is_grpc });
         let max_wait = self.millis(&[10, 100, 500, 2_000, 2_000, 6_000, 30_000]);
         let cost = |limit: usize| Cost {
+            may_overdraw: false,
             counter: Counter { limit, key: self.one_of(limits[limit].keys as usize) as u32 },
             plan: self.0.usize(..limits[limit].plans.len()),
             units: match verb {

@@ -157,7 +157,8 @@ fn read_memory(replica: &Replica, costs: &[Cost]) {
 }
 
 fn reading(replica: &Replica, counter: Counter) -> Reading {
-    let limit = replica.limit(&Cost { counter, plan: 0, units: 0, max_wait: 0 });
+    let limit =
+        replica.limit(&Cost { counter, plan: 0, units: 0, max_wait: 0, may_overdraw: false });
     let usage = replica.limiter.usage(limit, counter.key).now_or_never().unwrap().unwrap();
     let after = |time: Duration| now() + time.as_micros() as Micros;
     let (whole_at, locked_until) =

@@ -128,7 +128,7 @@ fn was_denied(history: &History, call: &Call, cost: &Cost, answer: &Answer) -> b
     };
     let is_denial = |earlier: &Call| {
         let is_same = |(other, denial): (&Cost, &Answer)| {
-            (other.counter, other.plan, other.units) == (cost.counter, cost.plan, cost.units)
+            (other.counter, other.plan, other.need()) == (cost.counter, cost.plan, cost.need())
                 && !denial.is_by_policy
                 && denial
                     .retry_after

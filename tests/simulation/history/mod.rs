@@ -52,6 +52,15 @@ pub(crate) struct Cost {
     pub(crate) plan: usize,
     pub(crate) units: u64,
     pub(crate) max_wait: Micros,
+    /// Whether it is admitted while anything remains.
+    pub(crate) may_overdraw: bool,
+}
+
+impl Cost {
+    /// The units that must be free.
+    fn need(&self) -> u64 {
+        if self.may_overdraw { 1 } else { self.units }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -282,9 +291,16 @@ impl fmt::Display for Call {
         let ms = |time: Micros| time / MS;
         let Self { replica, verb, span, ending, .. } = self;
         write!(f, "replica {replica} {verb:?} {}..{} ms {ending:?}", ms(span.from), ms(span.to))?;
-        for (index, Cost { counter, plan, units, max_wait }) in self.costs.iter().enumerate() {
+        for (index, cost @ Cost { counter, plan, units, max_wait, .. }) in
+            self.costs.iter().enumerate()
+        {
             let Counter { limit, key } = counter;
-            write!(f, " | {units} of {limit}:{key} plan {plan} wait {}", ms(*max_wait))?;
+            write!(
+                f,
+                " | {units} of {limit}:{key} plan {plan} need {} wait {}",
+                cost.need(),
+                ms(*max_wait)
+            )?;
             if let Some(Answer { fits, is_by_policy, at, retry_after, .. }) =
                 self.answers.get(index)
             {

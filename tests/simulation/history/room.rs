@@ -95,7 +95,7 @@ impl Rooms<'_> {
     fn explains_refusal(&self, index: usize) -> bool {
         let (history, call) = (self.history, &self.history.calls[index]);
         let is_explained = |cost: &Cost| {
-            let mut units = cost.units;
+            let mut units = cost.need();
             if cost.max_wait > 0 {
                 units += self.ahead_of(index, cost).map(|(.., units)| units).sum::<u64>();
             }
@@ -186,10 +186,10 @@ impl Rooms<'_> {
                     ahead.iter().filter(|(_, it, _)| it.span.to >= span.from && !is_polled(it));
                 let fits =
                     unpolled.map(|(.., units)| *units).filter(|&it| it <= history.plan(cost).burst);
-                self.has_room(cost, fits.fold(cost.units, u64::max), span)
+                self.has_room(cost, fits.fold(cost.need(), u64::max), span)
                     && self.has_room(
                         cost,
-                        cost.units + present.map(|(.., units)| units).sum::<u64>(),
+                        cost.need() + present.map(|(.., units)| units).sum::<u64>(),
                         span,
                     )
             })

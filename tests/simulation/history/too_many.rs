@@ -51,7 +51,7 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
             };
             let settled = call.settlement.filter(|_| limit.algorithm != Algorithm::InFlight);
             let kept = settled.map_or(cost.units, |settled| settled.units.min(cost.units));
-            let (at, window_end, need) = (answer.at, answer.whole_at, cost.units);
+            let (at, window_end, need) = (answer.at, answer.whole_at, cost.need());
             let grant = Grant { index, call, at, window_end, need, kept, plan };
             budgets.entry((cost.counter, budget)).or_default().push(grant);
         }
