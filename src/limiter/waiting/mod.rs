@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use question::Question;
 pub(super) use queues::{Caps, Queues};
+use smallvec::SmallVec;
 use waiter::Waiter;
 
 use super::{Admission, Limiter};
@@ -86,7 +87,7 @@ impl Limiter {
         let charges: Vec<_> = charges.into_iter().collect();
         let mut checks = Check::of_charges(&charges).into_vec();
         checks.iter_mut().for_each(|check| check.wants_receipt = true);
-        let max_waits = vec![longest(max_wait); checks.len()];
+        let max_waits = SmallVec::<[_; 2]>::from_elem(longest(max_wait), checks.len());
         let (statuses, waited) = self.ask_waiting(&checks, &max_waits).await;
         self.admission(&checks, &statuses, waited)
     }

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use crate::backend::remote::{Answer, Asker, Failure};
 use crate::clock::{Clock, Micros};
-use crate::counter::{self, Check, Op, Status, Statuses, Verdict};
+use crate::counter::{self, Check, Checks, Op, Status, Statuses, Verdict};
 use crate::limiter::Limiter;
 use crate::quota::Algorithm;
 
@@ -50,14 +50,17 @@ impl<'a> Question<'a> {
 
     /// The checks that ask for admission. A denial that may be waited out starts no lockout, and only
     /// the first answer that a request gets may start one.
-    pub(super) fn to_take(self, is_first: bool) -> Vec<Check<'a>> {
+    pub(super) fn to_take(self, is_first: bool) -> Checks<'a> {
         let as_asked = |(index, &check): (usize, &Check<'a>)| Check {
             op: if is_first && !self.may_wait(index) { check.op } else { check.op.locking(false) },
             // So that a remote backend gives the charge back if the caller leaves meanwhile.
             wants_receipt: check.wants_receipt || self.limiter.0.remote.is_some(),
             ..check
         };
-        self.checks.iter().enumerate().map(as_asked).collect()
+        // `collect` would copy the whole list twice more.
+        let mut checks = Checks::new();
+        self.checks.iter().enumerate().for_each(|it| checks.push(as_asked(it)));
+        checks
     }
 
     /// How things stand, with nothing taken, where each wait counts those `ahead`. It is `None` as
@@ -83,8 +86,6 @@ impl<'a> Question<'a> {
 
     /// `None` if a call failed or was shed before `retries_until`, while the backend was in use. Nothing
     /// is then charged, and the failure policy is not asked.
-    ///
-    /// Its lists are on the heap, where a sleeping request holds no room for them.
     pub(super) async fn ask(
         self,
         checks: &[Check<'_>],

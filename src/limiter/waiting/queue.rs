@@ -138,9 +138,15 @@ impl Queue {
         wakers: &mut Wakers,
     ) -> Step {
         self.lie_down(number, need);
-        self.pass_over_the_unpolled(number, now, wakers);
+        self.turns.write_off_the_unpolled(PATIENCE, now);
+        let mut due = self.first_due();
+        if due <= now && !self.is_first(number) {
+            self.pass_over_the_unpolled(number, now, wakers);
+            due = self.first_due();
+        }
         let (is_first, is_out_of_time) = (self.is_first(number), now >= need.deadline);
-        let is_due = is_first && self.turns.next_at(need.units) <= now;
+        let is_due =
+            is_first && due <= now && (!is_out_of_time || self.turns.next_at(need.units) <= now);
         // Timers that fire together run in any order. So where there is room for all, one whose time is
         // up still lets those ahead go first, if they do so at once.
         let stays_until = (is_out_of_time && self.has_room_up_to(number, now))
@@ -149,7 +155,7 @@ impl Queue {
             self.get_up(number);
             return Step::Ask(self.turns.begin(need.units, now));
         }
-        self.watch_if_due_sooner(now, wakers);
+        self.watch_if_due_sooner(|_| due, now, wakers);
         self.own(number).waker = Some(waker.clone());
         if let Some(until) = stays_until {
             return Step::Sleep { until };
@@ -165,13 +171,13 @@ impl Queue {
         {
             return Step::GiveUp;
         }
-        Step::Sleep { until: self.next_run(number, now).min(need.deadline) }
+        Step::Sleep { until: self.next_run(number, due, now).min(need.deadline) }
     }
 
     /// To be called when the first request, or the time of its turn, may have changed.
     pub(super) fn wake_first(&mut self, now: Micros, wakers: &mut Wakers) {
         wakers.extend(self.sleepers.first_entry().and_then(|first| first.into_mut().waker.take()));
-        self.watch_if_due_sooner(now, wakers);
+        self.watch_if_due_sooner(Self::first_due, now, wakers);
     }
 
     fn own(&mut self, number: u64) -> &mut Sleeper {
@@ -198,12 +204,12 @@ impl Queue {
         })
     }
 
-    /// When a sleeper should run again, unless it is woken.
-    fn next_run(&mut self, number: u64, now: Micros) -> Micros {
+    /// When a sleeper should run again, unless it is woken. The first is `due` then.
+    fn next_run(&mut self, number: u64, due: Micros, now: Micros) -> Micros {
         let first = self.sleepers.first_key_value().map_or(number, |(&first, _)| first);
         // Other queues' requests have numbers too, so this may be too many.
         let between = (number - first).min(self.sleepers.len() as u64);
-        let (due, look_after) = (self.first_due(), LOOK_AFTER + between * LOOK_AFTER_EACH);
+        let look_after = LOOK_AFTER + between * LOOK_AFTER_EACH;
         match (first == number, self.turns.is_anyone_asking()) {
             (true, true) => due.min(now + look_after),
             (true, false) => due,
@@ -216,8 +222,13 @@ impl Queue {
     }
 
     /// Has every sleeper set its timer again, if the first is due sooner than some were told.
-    fn watch_if_due_sooner(&mut self, now: Micros, wakers: &mut Wakers) {
-        let due = || if self.turns.is_anyone_asking() { 0 } else { self.first_due() };
+    fn watch_if_due_sooner(
+        &mut self,
+        first_due: impl FnOnce(&Self) -> Micros,
+        now: Micros,
+        wakers: &mut Wakers,
+    ) {
+        let due = || if self.turns.is_anyone_asking() { 0 } else { first_due(self) };
         if now + LOOK_AFTER < self.unwatched_until
             && due().saturating_add(LOOK_AFTER) < self.unwatched_until
         {
@@ -228,7 +239,6 @@ impl Queue {
     }
 
     fn pass_over_the_unpolled(&mut self, looker: u64, now: Micros, wakers: &mut Wakers) {
-        self.turns.write_off_the_unpolled(PATIENCE, now);
         let sleepers_before = self.sleepers.len();
         while !self.is_first(looker)
             && self.first_due() <= now

@@ -15,7 +15,7 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 
 use futures_util::FutureExt;
 
@@ -25,7 +25,7 @@ use super::queue::{Need, Step};
 use super::queues::Place;
 use super::turns::{Answer, Ending};
 use crate::backend::remote::Asker;
-use crate::clock::{Clock, MILLISECOND, Micros, SECOND};
+use crate::clock::{MILLISECOND, Micros, SECOND};
 use crate::counter::{self, Origin, Status};
 use crate::limiter::observer::Waiting;
 
@@ -39,14 +39,14 @@ const POLL_SPACING: Micros = 250;
 const SHORTEST_BACK_OFF: Micros = 10 * MILLISECOND;
 const LONGEST_BACK_OFF: Micros = SECOND;
 
-type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + Sync + 'a>>;
+type Look<'a> = Pin<Box<dyn Future<Output = Option<Vec<Status>>> + Send + Sync + 'a>>;
 
 pub(super) struct Waiter<'a> {
     question: Question<'a>,
     place: Place<'a>,
     client: Option<&'a dyn Client>,
     /// The look of a newcomer, until it has its answer or its turn.
-    look: Option<Boxed<'a, Option<Vec<Status>>>>,
+    look: Option<Look<'a>>,
     /// Its latest answer, and when that came. A refusal is made from it.
     heard: Option<(Vec<Status>, Micros)>,
     back_off: Micros,
@@ -79,6 +79,7 @@ impl<'a> Waiter<'a> {
         self.waiting.as_ref().map_or(0, |_| self.now().saturating_sub(self.question.arrived))
     }
 
+    /// All but sleeping is boxed, so that a request which sleeps holds little memory.
     pub(super) async fn run(&mut self) -> Vec<Status> {
         let ahead = self.ahead();
         let mut course = match ahead.iter().position(Option::is_some) {
@@ -87,7 +88,7 @@ impl<'a> Waiter<'a> {
                 Course::Wait(index)
             }
             None if self.is_refused_before_its_client_is_ready().await => Course::Refuse,
-            None => self.ask(None).await,
+            None => Box::pin(self.ask(None)).await,
         };
         while let Course::Wait(index) = course {
             self.client.inspect(|client| client.release());
@@ -95,7 +96,7 @@ impl<'a> Waiter<'a> {
             course = match if has_place { self.sleep(index).await } else { Wake::TooLate } {
                 Wake::Turn => match self.ahead().iter().position(Option::is_some) {
                     Some(other) => Course::Wait(other),
-                    None => self.ask(Some(index)).await,
+                    None => Box::pin(self.ask(Some(index))).await,
                 },
                 Wake::Looked(statuses) => self.consider_look(statuses, index),
                 Wake::TooLate => Box::pin(self.give_up(index)).await,
@@ -198,8 +199,14 @@ impl<'a> Waiter<'a> {
 
     async fn sleep(&mut self, index: usize) -> Wake {
         let (need, clock) = (self.need(index), self.question.clock());
-        let (mut alarm, mut has_slept) = (None, false);
+        let (mut alarm, mut alarm_at, mut has_slept) = (pin!(None), Micros::MAX, false);
         poll_fn(|cx| {
+            if let Some(Poll::Ready(looked)) = self.look.as_mut().map(|it| it.poll_unpin(cx)) {
+                self.look = None;
+                if let Some(statuses) = looked {
+                    return Poll::Ready(Wake::Looked(statuses));
+                }
+            }
             loop {
                 let now = clock.steady_now();
                 let until = match self.place.step(need, cx.waker(), now) {
@@ -213,19 +220,19 @@ impl<'a> Waiter<'a> {
                     Step::GiveUp if self.heard.is_none() && now < need.deadline => need.deadline,
                     Step::GiveUp => return Poll::Ready(Wake::TooLate),
                 };
-                if let Some(Poll::Ready(looked)) = self.look.as_mut().map(|it| it.poll_unpin(cx)) {
-                    self.look = None;
-                    if let Some(statuses) = looked {
-                        return Poll::Ready(Wake::Looked(statuses));
-                    }
+                // It is moved only to an earlier time, since waking early now and then is cheaper.
+                if alarm.is_none() || until < alarm_at {
+                    alarm.set(Some(clock.sleep_until(until)));
+                    alarm_at = until;
                 }
-                if Alarm::poll(&mut alarm, clock, until, cx).is_pending() {
+                if alarm.as_mut().as_pin_mut().is_some_and(|it| it.poll(cx).is_pending()) {
                     if self.look.is_none() {
                         self.waiting.get_or_insert_with(Waiting::start);
                     }
                     has_slept = true;
                     return Poll::Pending;
                 }
+                alarm.set(None);
             }
         })
         .await
@@ -294,24 +301,4 @@ impl<'a> Waiter<'a> {
 /// Up to a quarter shorter, so that requests which began together spread out.
 fn jittered(time: Micros) -> Micros {
     time - fastrand::u64(..=time / 4)
-}
-
-/// A timer that is moved only to an earlier time, since waking early now and then is cheaper.
-struct Alarm<'a> {
-    at: Micros,
-    sleep: Boxed<'a, ()>,
-}
-
-impl<'a> Alarm<'a> {
-    /// Ready at `at` or sooner, after which there is no alarm.
-    fn poll(
-        alarm: &mut Option<Self>,
-        clock: &'a Clock,
-        at: Micros,
-        cx: &mut Context<'_>,
-    ) -> Poll<()> {
-        alarm.take_if(|alarm| at < alarm.at);
-        let set = alarm.get_or_insert_with(|| Self { at, sleep: Box::pin(clock.sleep_until(at)) });
-        set.sleep.as_mut().poll(cx).map(|()| *alarm = None)
-    }
 }
