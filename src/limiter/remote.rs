@@ -52,6 +52,7 @@ impl Remote {
         let is_in_flight = checks.iter().any(|check| check.quota().is_in_flight());
         let leased = is_in_flight.then(|| LeasedChecks::new(&self.counters, checks));
         let with_leases = leased.as_ref().map(LeasedChecks::checks);
+        let is_turn = asker.turn.is_some();
         let asked = self.counters.decide(with_leases.as_deref().unwrap_or(checks), asker);
         let answers = observer.time_backend(asked).await;
         drop(with_leases);
@@ -59,7 +60,9 @@ impl Remote {
         let mut statuses: Statuses = answers.iter().flatten().copied().collect();
         let fallback = self.fallback(memory);
         if statuses.len() < checks.len() {
-            statuses = match puts_off(&answers) {
+            let is_put_off = puts_off(&answers);
+            self.counters.monitor().request_unanswered(&answers, is_turn && is_put_off);
+            statuses = match is_put_off {
                 true => fallback.refuse(checks, &answers),
                 false => fallback.complete(checks, &answers),
             };

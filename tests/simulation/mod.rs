@@ -39,7 +39,8 @@ const FIXED_SEEDS: Range<u64> = 0..600;
 /// Each of these once failed.
 const KEPT_SEEDS: &[u64] = &[
     376, 449, 504, 1189, 1482, 1694, 2068, 2902, 4879, 5804, 6379, 8016, 9936, 12054, 5855, 17236,
-    22548, 22897, 24213, 25109, 31964, 33519, 33806, 35745, 39273, 5208, 17772,
+    22548, 22897, 24213, 25109, 31964, 33519, 33806, 35745, 39273, 5208, 17772, 36500, 48142,
+    51637, 56837, 96054, 97959, 99500, 99693,
 ];
 
 /// The parts of one request can be decided at different times, which the public API does not tell.

@@ -84,7 +84,10 @@ async fn nothing_that_fails_to_make_room_frees_a_key_that_was_denied() {
 async fn a_denial_under_another_plan_leaves_the_first_standing() {
     let (rig, free, paid) = (Rig::new(OnFailure::local()), limit("2/day"), limit("6/day"));
     assert_eq!([rig.admitted(&paid).await, rig.admitted(&free).await], [6, 0]);
+    rig.limiter.pause(&free, KEY, seconds(1.0)).await.unwrap();
+    assert_eq!(rig.admitted(&free).await, 0);
     rig.backend.fail();
+    rig.clock.advance(seconds(1.0));
     assert_eq!([rig.admitted(&paid).await, rig.admitted(&free).await], [0, 0]);
 }
 

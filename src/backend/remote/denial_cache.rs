@@ -156,9 +156,11 @@ impl DenialCache {
     fn remember(&self, counter: Fingerprint, latest: Remembered, writes_before: u32) {
         let earlier = self.counters.get(&counter).unwrap_or_default();
         // A lockout changes the answer to every other check.
+        if latest.status.locked_for() > 0 {
+            earlier.iter().for_each(|known| known.is_outdated.store(true, SeqCst));
+        }
         let is_kept = |known: &&Remembered| {
             (known.op, known.status.quota) != (latest.op, latest.status.quota)
-                && latest.status.locked_for() == 0
         };
         let kept = earlier.iter().filter(is_kept).take(CHECKS_PER_COUNTER - 1);
         let (writes, is_outdated) =

@@ -107,13 +107,12 @@ impl RemoteCounters {
     /// Asks the backend. If this is dropped, a reservation is given back and a charge still lands.
     pub(crate) async fn decide(&self, checks: &[Check<'_>], asker: Asker) -> Answers {
         self.write_back_before(checks);
-        let (denials, is_turn) = (&self.0.records().denials, asker.turn.is_some());
+        let denials = &self.0.records().denials;
         let before = denials.before_asking(checks, self.clock().now());
         let mut asking = Asking { remote: self, checks, pending: self.0.decide(checks, asker) };
         let answers = (&mut asking.pending).await;
         let answers = answers.unwrap_or_else(|_| Failure::unanswered().for_each_of(checks.len()));
         denials.learn(before, checks, &answers, self.clock());
-        self.monitor().request_ended(&answers, is_turn);
         answers
     }
 

@@ -96,11 +96,11 @@ impl Monitor {
     }
 
     /// Notes why a request got no answer, unless the reason is an outage, which is known already.
-    pub(super) fn request_ended(&self, answers: &[Answer], is_waiters_turn: bool) {
+    pub(crate) fn request_unanswered(&self, answers: &[Answer], is_to_be_repeated: bool) {
         match answers.iter().find_map(|answer| answer.as_ref().err()) {
             Some(Failure::Down(error) | Failure::Unreachable(error)) => self.request_failed(error),
-            // A waiter only asks again.
-            Some(Failure::Overloaded { .. }) if !is_waiters_turn => self.request_shed(),
+            // A crowd of waiters may well want more than its share, and is none the worse for it.
+            Some(Failure::Overloaded { .. }) if !is_to_be_repeated => self.request_shed(),
             _ => {}
         }
     }

@@ -196,7 +196,7 @@ impl<'a> Place<'a> {
         });
     }
 
-    /// Leaves the queue. Returns its forecast, and the units that its other sleepers need.
+    /// Leaves the queue, and stands behind all others. Returns its forecast, and the units that its other sleepers need.
     pub(super) fn give_up(&mut self, now: Micros) -> Option<(Status, u64)> {
         let last_look = self.in_own_queue(|queue, wakers| {
             if queue.get_up(self.number) {
@@ -204,7 +204,7 @@ impl<'a> Place<'a> {
             }
             Some((queue.turns.status(now)?, queue.units_ahead(u64::MAX).unwrap_or(0)))
         });
-        self.leave();
+        *self = self.queues.arrive();
         last_look.flatten()
     }
 

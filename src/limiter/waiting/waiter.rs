@@ -250,8 +250,8 @@ impl<'a> Waiter<'a> {
     /// the wait that it would have at the back.
     async fn give_up(&mut self, index: usize) -> Course {
         let (question, now) = (self.question, self.now());
-        let (check, ahead) = (&question.checks[index], self.ahead());
-        let is_behind = ahead.iter().any(Option::is_some);
+        let (check, is_behind) =
+            (&question.checks[index], self.ahead().iter().any(Option::is_some));
         let forecast = self.place.give_up(now);
         self.look = None;
         if let Some((statuses, heard_at)) = &mut self.heard {
@@ -263,18 +263,19 @@ impl<'a> Waiter<'a> {
             return Course::Refuse;
         }
         // The backend has never answered it, so it gets one ordinary decision, by the policy if need be.
-        let statuses = match is_behind {
-            true => question.look(ahead, 0).await,
-            false => {
-                self.until_client_is_ready().await;
-                question.ask(&question.to_take(true), Asker::default(), 0).await
-            }
-        };
-        let statuses = &mut self.heard.insert((statuses.unwrap_or_default(), now)).0;
+        // It passes others only if there is room for all of them.
         if is_behind {
-            statuses[index].turn_away();
+            let statuses = question.look(self.ahead(), 0).await.unwrap_or_default();
+            if !counter::admits(&self.heard.insert((statuses, now)).0) {
+                return Course::Refuse;
+            }
+            self.waiting.get_or_insert_with(Waiting::start);
         }
-        if counter::admits(statuses) { Course::Proceed } else { Course::Refuse }
+        self.until_client_is_ready().await;
+        let checks = question.to_take(!is_behind);
+        let statuses = question.ask(&checks, Asker::default(), 0).await.unwrap_or_default();
+        let is_admitted = counter::admits(&self.heard.insert((statuses, now)).0);
+        if is_admitted { Course::Proceed } else { Course::Refuse }
     }
 
     /// It leaves out the queue that has given this request a turn.

@@ -104,10 +104,17 @@ impl Rooms<'_> {
             }
             !self.has_room(cost, units, Span::new(self.remembers_from(call, cost), call.span.to))
         };
-        // One that cannot have its turn in time is refused, whether a fault or its own caller is to blame.
+        // One that cannot have its turn in time is refused, whether a fault is to blame, or a caller who
+        // left this call or one ahead of it unpolled.
+        let is_held_up = |cost: &Cost| {
+            let may_hold_up =
+                |it: Span| it.meets(call.span) && call.max_wait() <= PASSED_OVER_AFTER;
+            self.ahead_of(index, cost).any(|(_, other, _)| other.unpolled.is_some_and(may_hold_up))
+        };
         let is_kept_from_asking = history.setup.is_troubled(call.replica, call.span)
             || history.setup.is_small()
-            || call.unpolled.is_some();
+            || call.unpolled.is_some()
+            || call.costs.iter().any(is_held_up);
         call.answered().any(|(cost, answer)| !answer.fits && is_explained(cost))
             || call.max_wait() > 0 && (history.is_crowded(call) || is_kept_from_asking)
     }
@@ -235,7 +242,17 @@ impl Rooms<'_> {
             (&self.history.calls[index], self.time_to_ask(&self.history.calls[index]));
         let is_enforced = |cost: &&Cost| cost.max_wait > 0 && !self.history.limit(cost).is_shadow;
         let costs = call.costs.iter().filter(is_enforced).filter(|_| call.is(Ending::Admitted));
-        let mut ahead = costs.flat_map(|cost| self.ahead_of(index, cost));
+        // A reset or a pause has the first ask again. If that one is denied, the next may be admitted beside it.
+        let is_stirred = |cost: &Cost| {
+            let mut writes = self
+                .history
+                .calls_on(cost.counter)
+                .filter(|it| matches!(it.verb, Verb::Reset | Verb::Pause));
+            self.history.setup.backend != Backend::Memory
+                && writes.any(|it| it.span.meets(call.span.starting_earlier(margin)))
+        };
+        let mut ahead =
+            costs.filter(|cost| !is_stirred(cost)).flat_map(|cost| self.ahead_of(index, cost));
         let was_asleep = |older: &Call| {
             older.costs.len() == 1
                 && older.unpolled.is_none()
