@@ -252,7 +252,7 @@ impl<'a> Waiter<'a> {
         let (question, now) = (self.question, self.now());
         let (check, is_behind) =
             (&question.checks[index], self.ahead().iter().any(Option::is_some));
-        let forecast = self.place.give_up(now);
+        let (had_place, forecast) = (self.place.is_in_queue_of(check), self.place.give_up(now));
         self.look = None;
         if let Some((statuses, heard_at)) = &mut self.heard {
             statuses.iter_mut().for_each(|it| *it = it.after(now.saturating_sub(*heard_at)));
@@ -263,10 +263,14 @@ impl<'a> Waiter<'a> {
             return Course::Refuse;
         }
         // The backend has never answered it, so it gets one ordinary decision, by the policy if need be.
-        // It passes others only if there is room for all of them.
+        // It passes others only if it stood among them, and there is room for all.
         if is_behind {
             let statuses = question.look(self.ahead(), 0).await.unwrap_or_default();
-            if !counter::admits(&self.heard.insert((statuses, now)).0) {
+            let statuses = &mut self.heard.insert((statuses, now)).0;
+            if !had_place {
+                statuses[index].turn_away();
+            }
+            if !counter::admits(statuses) {
                 return Course::Refuse;
             }
             self.waiting.get_or_insert_with(Waiting::start);
