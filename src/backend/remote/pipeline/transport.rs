@@ -100,7 +100,10 @@ impl<D: Driver> Pipeline<D> {
                 let (job, pending) =
                     Job::decision(&part, job.caller.asker.clone(), submitted, &self.records);
                 self.submit(job, None);
-                self.queues.load()[self.driver.partition_of(part[0].key)].wake();
+                // In a forked process the job is refused, and its queue may never have been made.
+                if let Some(queue) = self.queues.load().get(self.driver.partition_of(part[0].key)) {
+                    queue.wake();
+                }
                 (part.len(), pending.map(Result::ok).right_future())
             };
             answers.map(move |it: Option<Answers>| {
