@@ -4,8 +4,9 @@ use std::hash::Hash;
 use std::hint::black_box;
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 
-use futures_util::FutureExt;
 use tower_quota::{Algorithm, Charge, Key, Limit, Limiter, MemoryBackend, Quota};
 
 use crate::table::{self, Unit, instructions, medians, nanos_each};
@@ -118,8 +119,10 @@ fn calendar(addresses: &[IpAddr]) {
 fn awaited(addresses: &[IpAddr]) {
     let (limiter, limit) =
         (Limiter::new(MemoryBackend::new()), Limit::new("api", quota()).unwrap());
+    // It is polled where it lies, as `.await` does.
     let awaited = |it: &IpAddr| {
-        black_box(&limiter.check(&limit, it).now_or_never()).as_ref().unwrap().is_admitted()
+        let polled = pin!(limiter.check(&limit, it)).poll(&mut Context::from_waker(Waker::noop()));
+        matches!(black_box(&polled), Poll::Ready(decision) if decision.is_admitted())
     };
     let times = race(addresses, 1, awaited, ours::<IpAddr>(quota()));
     report("Awaited check, 10,000 addresses", "our check_sync", times, 0.9);
@@ -127,9 +130,9 @@ fn awaited(addresses: &[IpAddr]) {
 
 fn three_limits(addresses: &[IpAddr]) {
     let limiter = Limiter::new(MemoryBackend::new());
-    let limits = ["a", "b", "c"].map(|name| Limit::new(name, quota()).unwrap());
+    let [a, b, c] = ["a", "b", "c"].map(|name| Limit::new(name, quota()).unwrap());
     let ours = |it: &IpAddr| {
-        let charges = limits.each_ref().map(|limit| Charge::new(limit, *it));
+        let charges = [Charge::new(&a, it), Charge::new(&b, it), Charge::new(&c, it)];
         black_box(&limiter.check_all_sync(charges)).as_ref().unwrap().is_admitted()
     };
     let governors = [(); 3].map(|()| governor());
