@@ -71,22 +71,24 @@ impl Clock {
     /// The time that other machines should agree with.
     #[inline]
     pub(crate) fn now(&self) -> Micros {
-        match &self.0 {
-            Source::System => system::wall_now(),
-            Source::Manual(clock) => clock.micros(),
-            #[cfg(test)]
-            Source::Simulated(clock) => clock.wall_now(),
-        }
+        self.read().wall
     }
 
     /// The time for what only this process counts. On the system's clock it never steps back.
     #[inline]
     pub(crate) fn steady_now(&self) -> Micros {
+        self.read().steady
+    }
+
+    #[inline]
+    pub(crate) fn read(&self) -> Times {
         match &self.0 {
-            Source::System => system::steady_now(),
-            Source::Manual(clock) => clock.micros(),
+            Source::System => system::read(),
+            Source::Manual(clock) => Times::both(clock.micros()),
             #[cfg(test)]
-            Source::Simulated(clock) => clock.steady_now(),
+            Source::Simulated(clock) => {
+                Times { steady: clock.steady_now(), wall: clock.wall_now() }
+            }
         }
     }
 
@@ -108,6 +110,20 @@ impl Clock {
     /// Replicas' clocks differ a little, and a manual one stands still while a test runs.
     pub(crate) fn expiry_margin(&self) -> Micros {
         if self.is_system() { SECOND } else { 10 * MINUTE }
+    }
+}
+
+/// One instant, by the [steady clock](Clock::steady_now) and by the [wall clock](Clock::now).
+#[derive(Clone, Copy)]
+pub(crate) struct Times {
+    pub(crate) steady: Micros,
+    pub(crate) wall: Micros,
+}
+
+impl Times {
+    #[inline]
+    pub(crate) fn both(now: Micros) -> Self {
+        Self { steady: now, wall: now }
     }
 }
 

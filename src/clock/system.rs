@@ -5,14 +5,14 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::{Micros, since_epoch};
+use super::{Micros, Times, since_epoch};
 
 /// The processor's counter only bridges this long between readings of the wall clock, so it cannot drift.
-const BRIDGED_NANOS: u64 = 1_000_000;
+const BRIDGED: Micros = 1_000;
 /// While it is ahead of the wall clock, the steady clock loses one part in this many.
 const SLOWING: u64 = 64;
-/// A rate is the nanoseconds in this many ticks of the processor's counter.
-const TICKS_PER_RATE: u64 = 1 << 32;
+/// A rate is the microseconds in this many ticks of the processor's counter.
+const TICKS_PER_RATE: u64 = 1 << 40;
 
 static TICKER: LazyLock<Ticker> = LazyLock::new(Ticker::new);
 static FLOOR: Floor = Floor(AtomicU64::new(0));
@@ -27,7 +27,7 @@ thread_local! {
 struct Ticker {
     counter: quanta::Clock,
     rate: u64,
-    /// [`BRIDGED_NANOS`] in ticks.
+    /// [`BRIDGED`] in ticks.
     bridged_ticks: u64,
     /// The zero of the monotonic clock.
     started: Instant,
@@ -36,8 +36,8 @@ struct Ticker {
 impl Ticker {
     fn new() -> Self {
         let counter = quanta::Clock::new();
-        let rate = counter.delta_as_nanos(0, TICKS_PER_RATE).max(1);
-        let bridged_ticks = BRIDGED_NANOS * TICKS_PER_RATE / rate;
+        let rate = (counter.delta_as_nanos(0, TICKS_PER_RATE) / 1_000).max(1);
+        let bridged_ticks = BRIDGED * TICKS_PER_RATE / rate;
         Self { counter, rate, bridged_ticks, started: Instant::now() }
     }
 }
@@ -47,38 +47,33 @@ impl Ticker {
 struct Anchor {
     ticker: &'static Ticker,
     ticks: u64,
-    wall_nanos: u64,
-    steady_nanos: u64,
+    steady: Micros,
+    /// How far the steady clock is ahead of the wall clock.
+    lead: Micros,
     /// The ticker's rate, slowed if the steady clock is ahead.
-    steady_rate: u64,
+    rate: u64,
 }
 
+/// Tells the time from this thread's anchor, and the ticks since.
 #[inline]
-pub(super) fn wall_now() -> Micros {
-    read(|anchor, ticks| anchor.wall_nanos + ticks * anchor.ticker.rate / TICKS_PER_RATE)
-}
-
-#[inline]
-pub(super) fn steady_now() -> Micros {
-    read(|anchor, ticks| anchor.steady_nanos + ticks * anchor.steady_rate / TICKS_PER_RATE)
+pub(super) fn read() -> Times {
+    let times = |anchor: Anchor, ticks: u64| {
+        let steady = anchor.steady + ticks * anchor.rate / TICKS_PER_RATE;
+        Times { steady, wall: steady - anchor.lead }
+    };
+    if let Some(anchor) = ANCHOR.get()
+        && let ticks = anchor.ticker.counter.raw().wrapping_sub(anchor.ticks)
+        && ticks < anchor.ticker.bridged_ticks
+    {
+        return times(anchor, ticks);
+    }
+    times(new_anchor(), 0)
 }
 
 /// How far the steady clock is ahead of the wall clock.
 #[inline]
 pub(crate) fn steady_lead() -> Micros {
     LEAD.load(Relaxed)
-}
-
-/// Has `nanos` tell the time from this thread's anchor, and the ticks since.
-#[inline]
-fn read(nanos: impl Fn(Anchor, u64) -> u64) -> Micros {
-    if let Some(anchor) = ANCHOR.get()
-        && let ticks = anchor.ticker.counter.raw().wrapping_sub(anchor.ticks)
-        && ticks < anchor.ticker.bridged_ticks
-    {
-        return nanos(anchor, ticks) / 1_000;
-    }
-    nanos(new_anchor(), 0) / 1_000
 }
 
 /// At modest rates nearly every check comes here with a shard locked, so it takes no lock. If the
@@ -88,10 +83,10 @@ fn new_anchor() -> Anchor {
     let ticker = &*TICKER;
     let (wall_nanos, steady_nanos) =
         FLOOR.follow(|| since_epoch(SystemTime::now()) * 1_000, || ticker.started.elapsed());
-    LEAD.store((steady_nanos - wall_nanos) / 1_000, Relaxed);
-    let lost = if steady_nanos > wall_nanos { ticker.rate / SLOWING } else { 0 };
-    let (ticks, steady_rate) = (ticker.counter.raw(), ticker.rate - lost);
-    let anchor = Anchor { ticker, ticks, wall_nanos, steady_nanos, steady_rate };
+    let (steady, lead) = (steady_nanos / 1_000, (steady_nanos - wall_nanos) / 1_000);
+    LEAD.store(lead, Relaxed);
+    let rate = ticker.rate - if lead > 0 { ticker.rate / SLOWING } else { 0 };
+    let anchor = Anchor { ticker, ticks: ticker.counter.raw(), steady, lead, rate };
     ANCHOR.set(Some(anchor));
     anchor
 }

@@ -11,7 +11,7 @@ use super::shard::Newcomers;
 use super::shards::{HigherShards, Shards};
 use super::storage::Step;
 use crate::backend::room::RoomListeners;
-use crate::clock::{Clock, Micros};
+use crate::clock::{Clock, Micros, Times};
 use crate::counter::{Check, Share, Status, Statuses};
 use crate::identity::Fingerprint;
 use crate::quota::Algorithm;
@@ -65,8 +65,9 @@ impl MemoryCounters {
     }
 
     #[inline]
-    fn now(&self) -> Now<'_> {
-        Now { steady: self.clock.steady_now(), wall: (!self.is_fallback).then_some(&self.clock) }
+    fn now(&self) -> Now {
+        let times = self.clock.read();
+        Now(if self.is_fallback { Times::both(times.steady) } else { times })
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -105,7 +106,7 @@ impl MemoryCounters {
     /// It is inlined so that the loops vanish for a caller with one check.
     #[inline(always)]
     pub(crate) fn answer(&self, checks: &[Check<'_>], statuses: &mut [Status]) {
-        let Self { shards, budget, clock, .. } = self;
+        let Self { shards, budget, .. } = self;
         let statuses = &mut statuses[..checks.len()];
         let is_log = |check: &Check<'_>| check.quota().algorithm == Algorithm::SlidingLog;
         if checks.iter().any(is_log) && !budget.has_room_in_logs() {
@@ -116,29 +117,24 @@ impl MemoryCounters {
             let mut higher = HigherShards::default();
             let lowest = &mut *shards.lock_for(checks, &mut higher);
             // Under the locks, or a missing counter might have been swept at a later time than this.
-            let now = self.now();
+            let (now, is_system_time) = (self.now(), self.clock.is_system());
+            let mut step = Step { budget, now, is_system_time, is_judged: false, others_fit: true };
 
             // The first check is judged as it is applied, so only the others are judged ahead.
-            let mut others_fit = true;
             for index in 1..checks.len() {
                 let (check, status) = (&checks[index], &mut statuses[index]);
-                status.now = now.under(check.quota());
-                status.fits = higher.find(shards, check).unwrap_or(lowest).fits(check, status.now);
-                others_fit &= !status.refuses();
+                status.fits = higher.find(shards, check).unwrap_or(lowest).fits(check, now);
+                step.others_fit &= !status.refuses();
             }
             for index in 0..checks.len() {
                 let (check, status) = (&checks[index], &mut statuses[index]);
-                if index == 0 {
-                    status.now = now.under(check.quota());
-                }
-                status.is_steady = clock.is_system() && now.is_steady_under(check.quota());
                 let shard = higher.find(shards, check).unwrap_or(lowest);
-                let step = Step { budget, now, is_judged: index > 0, others_fit };
+                step.is_judged = index > 0;
                 match check.quota().is_in_flight() {
                     true => shard.apply_in_flight(check, status, step, &mut newcomers),
                     false => shard.apply(check, status, step, &mut newcomers),
                 }
-                others_fit &= !status.refuses();
+                step.others_fit &= !status.refuses();
             }
             lowest.requests = lowest.requests.wrapping_add(1);
             (now, lowest.requests.is_multiple_of(REQUESTS_PER_SWEEP))
@@ -172,7 +168,7 @@ impl MemoryCounters {
 
     /// Counts a new counter against the cap, evicting another if it must. It may lock any shard.
     #[inline(never)]
-    fn make_room_for(&self, newcomer: Newcomer, now: Now<'_>) {
+    fn make_room_for(&self, newcomer: Newcomer, now: Now) {
         self.count_against_cap(newcomer, now);
         // Here, since the recorder is the application's code, and must not run under a shard's lock.
         #[cfg(feature = "metrics")]
@@ -181,7 +177,7 @@ impl MemoryCounters {
         }
     }
 
-    fn count_against_cap(&self, newcomer: Newcomer, now: Now<'_>) {
+    fn count_against_cap(&self, newcomer: Newcomer, now: Now) {
         let Self { shards, budget, probation, .. } = self;
         let graduate = newcomer.mark.and_then(|_| {
             let mut probation = probation.lock().unwrap_or_else(PoisonError::into_inner);
@@ -223,7 +219,7 @@ impl MemoryCounters {
 
     /// It only tries the lock, so that a request never waits for a shard that is not its own.
     #[cold]
-    fn sweep_some_shard(&self, now: Now<'_>) {
+    fn sweep_some_shard(&self, now: Now) {
         if let Some(mut shard) = self.shards.try_lock(fastrand::usize(..self.shards.len())) {
             shard.sweep(SLOTS_PER_SWEEP, now, &self.budget);
         }

@@ -24,7 +24,7 @@ struct Candidate {
 }
 
 impl Candidate {
-    fn of(shard: &mut Shard, position: usize, now: Now<'_>) -> Self {
+    fn of(shard: &mut Shard, position: usize, now: Now) -> Self {
         Self { position, worth: shard.storage.worth(&shard.table.slots[position], now) }
     }
 
@@ -46,12 +46,7 @@ impl Candidate {
 
 /// Removes one of a sample, or the counter at `graduate`, which has just left probation. Returns false
 /// if every counter in the shard is on probation.
-pub(super) fn evict(
-    shard: &mut Shard,
-    graduate: Option<usize>,
-    now: Now<'_>,
-    budget: &Budget,
-) -> bool {
+pub(super) fn evict(shard: &mut Shard, graduate: Option<usize>, now: Now, budget: &Budget) -> bool {
     let mut victim = graduate.map(|position| Candidate::of(shard, position, now));
     let mut position = fastrand::usize(..shard.table.slots.len().max(1));
     let mut sampled = 0;

@@ -1,6 +1,6 @@
 //! Which clock a counter goes by.
 
-use crate::clock::{Clock, DAY, Micros};
+use crate::clock::{DAY, Micros, Times};
 use crate::quota::{Algorithm, Quota};
 
 /// The time of one request.
@@ -8,27 +8,15 @@ use crate::quota::{Algorithm, Quota};
 /// Most counters go by the steady clock, so that a step back of the wall clock freezes no refill. But after
 /// such a step the steady clock is ahead for a long time, and a day must still end at midnight.
 #[derive(Clone, Copy)]
-pub(super) struct Now<'a> {
-    pub(super) steady: Micros,
-    /// `None` if every counter is to go by the steady clock.
-    pub(super) wall: Option<&'a Clock>,
-}
+pub(super) struct Now(pub(super) Times);
 
-impl Now<'_> {
+impl Now {
     #[inline]
     pub(super) fn under(self, quota: &Quota) -> Micros {
-        self.wall.filter(|_| ends_at_midnight(quota)).map_or(self.steady, Clock::now)
+        let ends_at_midnight = quota.is_calendar()
+            || (quota.algorithm == Algorithm::AlignedWindow && quota.period >= DAY);
+        if ends_at_midnight { self.0.wall } else { self.0.steady }
     }
-
-    #[inline]
-    pub(super) fn is_steady_under(self, quota: &Quota) -> bool {
-        self.wall.is_none() || !ends_at_midnight(quota)
-    }
-}
-
-#[inline]
-fn ends_at_midnight(quota: &Quota) -> bool {
-    quota.is_calendar() || (quota.algorithm == Algorithm::AlignedWindow && quota.period >= DAY)
 }
 
 #[cfg(test)]

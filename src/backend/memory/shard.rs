@@ -9,7 +9,6 @@ use super::probation::Newcomer;
 use super::slot::Slot;
 use super::storage::{Step, Storage};
 use super::table::Table;
-use crate::clock::Micros;
 use crate::counter::{Check, Effect, InFlight, Op, Share, Status};
 
 /// The counters that a request has stored. Each must be counted against the cap, once no lock is held.
@@ -33,7 +32,7 @@ pub(super) struct Shard {
 impl Shard {
     /// Whether the units that the check needs are free. It changes nothing.
     #[inline]
-    pub(super) fn fits(&mut self, check: &Check<'_>, now: Micros) -> bool {
+    pub(super) fn fits(&mut self, check: &Check<'_>, now: Now) -> bool {
         let (counter, quota, need) = (check.counter(), check.quota(), check.op.need());
         if quota.is_in_flight() && need > quota.capacity.saturating_sub(self.holds.used(counter)) {
             return false;
@@ -44,7 +43,7 @@ impl Shard {
         }
     }
 
-    /// Carries the check out at the time in its status, and records the answer there.
+    /// Carries the check out, and records the answer in its status.
     #[inline(always)]
     pub(super) fn apply(
         &mut self,
@@ -53,12 +52,13 @@ impl Shard {
         step: Step<'_>,
         newcomers: &mut Newcomers,
     ) {
-        let (counter, Step { now, budget, .. }) = (check.counter(), step);
+        let (counter, quota) = (check.counter(), check.quota());
+        let Step { now, budget, .. } = step;
         let position = self.table.find(counter);
         let mut new = None;
         let slot = match position {
             Some(position) => &mut self.table.slots[position],
-            None => new.insert(self.storage.new_slot(counter, check.quota(), status.now)),
+            None => new.insert(self.storage.new_slot(counter, quota, now.under(quota))),
         };
         match (position, self.storage.apply(slot, check, status, step)) {
             (Some(position), Effect::Lowered) => _ = self.remove_if_expired(position, now, budget),
@@ -83,8 +83,9 @@ impl Shard {
         newcomers: &mut Newcomers,
     ) {
         let counter = check.counter();
+        (status.now, status.is_steady) = (step.now.0.steady, step.is_system_time);
         if !step.is_judged {
-            status.fits = self.fits(check, status.now);
+            status.fits = self.fits(check, step.now);
         }
         let may_lock =
             matches!(check.op, Op::Pause { .. }) || (!status.fits && check.lockout() > 0);
@@ -110,7 +111,7 @@ impl Shard {
         &mut self,
         check: &Check<'_>,
         share: &Share,
-        now: Now<'_>,
+        now: Now,
         budget: &Budget,
     ) -> Option<Newcomer> {
         let (counter, quota, time) = (check.counter(), check.quota(), now.under(check.quota()));
@@ -130,7 +131,7 @@ impl Shard {
     }
 
     #[inline(never)]
-    fn insert(&mut self, slot: Slot, now: Now<'_>, budget: &Budget) {
+    fn insert(&mut self, slot: Slot, now: Now, budget: &Budget) {
         self.sweep(SLOTS_SWEPT_PER_INSERT, now, budget);
         self.table.insert(slot);
     }
@@ -143,7 +144,7 @@ impl Shard {
     }
 
     /// Looks at the next few slots, and removes the counters that have expired.
-    pub(super) fn sweep(&mut self, slots: usize, now: Now<'_>, budget: &Budget) {
+    pub(super) fn sweep(&mut self, slots: usize, now: Now, budget: &Budget) {
         for _ in 0..slots.min(self.table.slots.len()) {
             let position = self.sweep_cursor.min(self.table.slots.len() - 1);
             // A removal may move another counter here, so the cursor then stays.
@@ -159,7 +160,7 @@ impl Shard {
         self.storage.vacate(self.table.remove(position), budget);
     }
 
-    fn remove_if_expired(&mut self, position: usize, now: Now<'_>, budget: &Budget) -> bool {
+    fn remove_if_expired(&mut self, position: usize, now: Now, budget: &Budget) -> bool {
         let slot = &self.table.slots[position];
         let has_expired = !slot.is_empty() && self.storage.has_expired(slot, now);
         if has_expired {

@@ -63,17 +63,19 @@ impl Shards {
     ) -> MutexGuard<'a, Shard> {
         let key = checks[0].key.fingerprint();
         if checks[1..].iter().any(|check| check.key.fingerprint() != key) {
-            return self.lock_in_order(checks, higher.0.insert(Guards::new()));
+            return self.lock_in_order(checks, higher);
         }
         self.lock(self.index_of(checks[0].counter()))
     }
 
     /// Locks are always taken from the lowest shard up, so two requests cannot deadlock.
+    #[inline(never)]
     fn lock_in_order<'a>(
         &'a self,
         checks: &[Check<'_>],
-        higher: &mut Guards<'a>,
+        higher: &mut HigherShards<'a>,
     ) -> MutexGuard<'a, Shard> {
+        let higher = higher.0.insert(Guards::new());
         let indices = checks.iter().map(|check| self.index_of(check.counter()));
         let mut index = indices.clone().min().unwrap_or_default();
         let lowest = self.lock(index);

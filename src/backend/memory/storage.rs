@@ -47,7 +47,9 @@ macro_rules! with_usage_type {
 #[derive(Clone, Copy)]
 pub(super) struct Step<'a> {
     pub(super) budget: &'a Budget,
-    pub(super) now: Now<'a>,
+    pub(super) now: Now,
+    /// Whether `now` is by the system's clock.
+    pub(super) is_system_time: bool,
     /// Whether the check's status says already if it fits.
     pub(super) is_judged: bool,
     /// False if another check refuses the request.
@@ -92,9 +94,9 @@ impl Storage {
     }
 
     #[inline]
-    pub(super) fn fits(&mut self, slot: &Slot, check: &Check<'_>, now: Micros) -> bool {
+    pub(super) fn fits(&mut self, slot: &Slot, check: &Check<'_>, now: Now) -> bool {
         with_usage_type!(check.quota().algorithm, U => {
-            self.inspect::<U, _>(slot, |counter, _| counter.fits(check, now))
+            self.inspect::<U, _>(slot, |counter, _| counter.fits(check, now.under(check.quota())))
         })
     }
 
@@ -133,14 +135,14 @@ impl Storage {
     }
 
     /// What forgetting the counter would give away. `None` if it has expired.
-    pub(super) fn worth(&mut self, slot: &Slot, now: Now<'_>) -> Option<Worth> {
+    pub(super) fn worth(&mut self, slot: &Slot, now: Now) -> Option<Worth> {
         with_usage_type!(self.algorithm(slot), U => self.inspect::<U, _>(slot, |counter, quota| {
             let now = now.under(quota);
             (!counter.has_expired(quota, now)).then(|| counter.worth(quota, now))
         }))
     }
 
-    pub(super) fn has_expired(&mut self, slot: &Slot, now: Now<'_>) -> bool {
+    pub(super) fn has_expired(&mut self, slot: &Slot, now: Now) -> bool {
         with_usage_type!(self.algorithm(slot), U => {
             self.inspect::<U, _>(slot, |counter, quota| counter.has_expired(quota, now.under(quota)))
         })
@@ -178,7 +180,7 @@ impl Storage {
         status: &mut Status,
         step: Step<'_>,
     ) -> Effect {
-        let (now, extension) = (status.now, self.extension(slot));
+        let (now, extension) = (step.now.under(check.quota()), self.extension(slot));
         let mut counter = self.load::<U>(slot, &extension);
         let is_same_quota = self.quotas[extension.quota].has_amounts_of(check.quota());
         if counter.generation == 0 && (check.wants_receipt || matches!(check.op, Op::Refund { .. }))
@@ -193,6 +195,7 @@ impl Storage {
         let effect = counter.apply(check, fits, step.others_fit, now);
         step.budget.log_resized(log_entries, counter.usage.log_entries());
         status.answer(fits, &counter, now);
+        status.is_steady = step.is_system_time && now == step.now.0.steady;
 
         if effect != Effect::None {
             let is_new_receipt = check.wants_receipt && effect == Effect::Charged;
