@@ -117,9 +117,21 @@ impl<U: Chargeable> Counter<U> {
         admitted: bool,
         now: Micros,
     ) -> Effect {
-        let context = self.context(check.quota(), now);
+        let context @ Context { quota, .. } = self.context(check.quota(), now);
         match check.op {
-            Op::Take { need, take, .. } if fits && admitted => self.take(need, take, context),
+            Op::Take { need, take, .. } if fits && admitted => {
+                // A bucket that never refills could never repay a debt.
+                if take == 0 || (quota.limit == 0 && quota.algorithm == Algorithm::TokenBucket) {
+                    return Effect::None;
+                }
+                // What a saturated counter drops, a refund of an earlier charge would free unfairly.
+                if need == 0 && self.usage.used(context).saturating_add(take) > quota.ceiling() {
+                    self.generation = self.generation.wrapping_add(1);
+                }
+                self.usage.take(take, &mut self.generation, context);
+                self.written = context.at;
+                Effect::Charged
+            }
             Op::Take { .. } if !fits && check.lockout() > 0 && context.at >= self.locked_until => {
                 self.locked_until = context.at + check.lockout();
                 Effect::Locked
@@ -141,22 +153,6 @@ impl<U: Chargeable> Counter<U> {
                 Effect::Locked
             }
         }
-    }
-
-    #[inline(always)]
-    fn take(&mut self, need: u64, units: u64, context: Context<'_>) -> Effect {
-        let quota = context.quota;
-        // A bucket that never refills could never repay a debt.
-        if units == 0 || (quota.limit == 0 && quota.algorithm == Algorithm::TokenBucket) {
-            return Effect::None;
-        }
-        // What a saturated counter drops, a refund of an earlier charge would free unfairly.
-        if need == 0 && self.usage.used(context).saturating_add(units) > quota.ceiling() {
-            self.generation = self.generation.wrapping_add(1);
-        }
-        self.usage.take(units, &mut self.generation, context);
-        self.written = context.at;
-        Effect::Charged
     }
 
     #[inline]

@@ -43,9 +43,18 @@ impl ProxyWarnings {
         header: &HeaderName,
         trusts_any: bool,
     ) {
-        if !is_private(peer) || self.has_logged(Mistake::UntrustedProxy) {
-            return;
+        if is_private(peer) && !self.has_logged(Mistake::UntrustedProxy) {
+            self.private_peer_is_client(peer, headers, header, trusts_any);
         }
+    }
+
+    fn private_peer_is_client(
+        &self,
+        peer: IpAddr,
+        headers: &HeaderMap,
+        header: &HeaderName,
+        trusts_any: bool,
+    ) {
         let mut names =
             FORWARDING_HEADERS.iter().chain((header != X_FORWARDED_FOR).then_some(header));
         if let Some(sent) = names.find(|name| headers.contains_key(*name)) {

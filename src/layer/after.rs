@@ -59,9 +59,10 @@ impl AfterResponse {
     }
 
     #[inline]
-    pub(super) fn add_headers<B>(&self, response: &mut Response<B>) {
+    pub(super) fn add_headers<B>(&self, mut response: Response<B>) -> Response<B> {
         let is_refusal = response.status() == StatusCode::TOO_MANY_REQUESTS;
         self.headers.add_to(response.headers_mut(), is_refusal);
+        response
     }
 
     /// Renders what the handler reports, and adds the headers. Also returns the rules that count by the

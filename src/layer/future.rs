@@ -65,10 +65,13 @@ where
         let Projected::Calling { response, after } = self.as_mut().project().state.project() else {
             return self.poll_other_states(cx);
         };
-        let mut response = ready!(response.poll(cx))?;
+        let response = ready!(response.poll(cx))?;
         if after.needs_only_headers(&response) {
-            after.add_headers(&mut response);
-            return Poll::Ready(Ok(response.map(ResponseBody::passing)));
+            // Apart, so that a response which gains no header is copied once and not twice.
+            if after.headers.is_empty() {
+                return Poll::Ready(Ok(response.map(ResponseBody::passing)));
+            }
+            return Poll::Ready(Ok(after.add_headers(response.map(ResponseBody::passing))));
         }
         let (finished, counting) = after.finish(response);
         self.count(finished, counting, cx)

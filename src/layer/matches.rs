@@ -28,19 +28,20 @@ pub(super) struct RuleSet(u64);
 
 const _: () = assert!(MAX_LIMITS <= u64::BITS as usize);
 
-/// What a request's checks borrow.
+/// What a request's checks borrow. Each part can be filled while others are borrowed, and a request
+/// that needs few allocates nothing.
 #[derive(Default)]
 pub(super) struct Scratch {
-    /// By extractor.
-    keys: Cells<Key>,
-    /// By check: its rule's limit under this request's own quota.
-    limits: Cells<Limit>,
+    first: [Parked; 4],
+    others: OnceCell<Box<[Parked]>>,
 }
 
-/// Each can be filled while others are borrowed. A request that needs few allocates nothing.
-struct Cells<T> {
-    first: [OnceCell<T>; 4],
-    others: OnceCell<Box<[OnceCell<T>]>>,
+#[derive(Default)]
+struct Parked {
+    /// What the extractor with this number found.
+    key: OnceCell<Key>,
+    /// The limit of the check with this number, if the request has a quota of its own.
+    limit: OnceCell<Limit>,
 }
 
 impl<'a> Matches<'a> {
@@ -67,7 +68,7 @@ impl<'a> Matches<'a> {
         if !options.routes.include(request) || !options.conditions.iter().all(|it| it(request)) {
             return Ok(());
         }
-        let key = match options.key.key_in(scratch.keys.at(rule.extractor), request) {
+        let key = match options.key.key_in(&scratch.at(rule.extractor).key, request) {
             Ok(Some(key)) => {
                 mistakes.saw_key();
                 key
@@ -83,7 +84,7 @@ impl<'a> Matches<'a> {
         let limit = match options.quota.as_ref().map(|hook| hook(request, key)) {
             None | Some(Allowance::Default) => limit,
             Some(Allowance::Quota(own)) => {
-                scratch.limits.at(self.checks.len()).get_or_init(|| limit.clone().with_quota(own))
+                scratch.keep(self.checks.len(), limit.clone().with_quota(own))
             }
             Some(Allowance::Unlimited) => return Ok(()),
         };
@@ -138,19 +139,21 @@ impl RuleSet {
     }
 }
 
-impl<T> Cells<T> {
+impl Scratch {
     #[inline]
-    fn at(&self, index: usize) -> &OnceCell<T> {
-        let others = || (self.first.len()..MAX_LIMITS).map(|_| OnceCell::new()).collect();
+    fn at(&self, index: usize) -> &Parked {
+        let others = || (self.first.len()..MAX_LIMITS).map(|_| Parked::default()).collect();
         self.first
             .get(index)
             .unwrap_or_else(|| &self.others.get_or_init(others)[index - self.first.len()])
     }
-}
 
-impl<T> Default for Cells<T> {
+    /// Keeps the limit of the check at `index`.
     #[inline]
-    fn default() -> Self {
-        Self { first: Default::default(), others: OnceCell::new() }
+    fn keep(&self, index: usize, limit: Limit) -> &Limit {
+        // `get_or_init` would copy the limit several times.
+        let cell = &self.at(index).limit;
+        drop(cell.set(limit));
+        cell.get().expect("it has just been set")
     }
 }

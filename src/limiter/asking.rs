@@ -75,7 +75,7 @@ impl Limiter {
 
     /// Ends every request that can hold units: tells the observers, and returns what it holds or its
     /// denial.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn conclude(
         &self,
         checks: &[Check<'_>],

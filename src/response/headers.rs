@@ -47,6 +47,11 @@ impl QuotaHeaders {
     }
 
     #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        !self.has_rules
+    }
+
+    #[inline]
     pub(crate) fn describe<'a>(
         &mut self,
         rules: impl Iterator<Item = (&'a Name, &'a Status)> + Clone,
