@@ -96,8 +96,12 @@ impl Receipt {
 
     /// Takes the charge back whole, for a request that turned out not to count, such as a good login.
     ///
-    /// It is [`settle(0)`](Self::settle), and also lifts a [lockout](crate::Limit::lockout) that
-    /// began while the charge stood, since the denial that began it counted this charge.
+    /// It refunds as [`settle(0)`](Self::settle) does. It also lifts a [lockout](crate::Limit::lockout)
+    /// that began after this charge was made, which `settle(0)` leaves in place.
+    ///
+    /// Suppose that one failed login an hour is allowed, and Ada logs in twice at once. Her first attempt
+    /// takes the only unit, so her second is denied and starts a lockout. The first then turns out to be
+    /// good. It should never have counted, so cancelling it ends the lockout too.
     ///
     /// ```
     /// use std::time::Duration;

@@ -42,7 +42,11 @@ fn every_link_between_pages_has_its_twin_for_rustdoc() {
         for (label, target) in
             page.lines().filter_map(|line| line.strip_prefix('[')?.split_once("]: "))
         {
-            twins.insert(format!("[{label}]: {}\n", in_rustdoc(target)));
+            let twin = format!("[{label}]: {}\n", in_rustdoc(target));
+            match target.ends_with(".svg") {
+                true => assert_is_current(&format!("src/guide/{target}.md"), &twin),
+                false => _ = twins.insert(twin),
+            }
         }
     }
     assert!(twins.len() > 10);

@@ -97,9 +97,9 @@ impl Limiter {
     /// Of several pauses the latest end wins. No refund lifts one, though a [`reset`](Self::reset)
     /// does. A caller that may wait that long waits it out.
     ///
-    /// A pause is stored in the same way as a [lockout](Limit::lockout). So if the limit has one,
-    /// the pause is taken for it: callers are refused without waiting, and receipts from before it
-    /// refund nothing.
+    /// A limit that has a [lockout](Limit::lockout) treats every pause as a lockout. Callers are then
+    /// refused without waiting, and receipts from before the pause refund nothing.
+    /// [The guide](crate::guide::waiting#pausing-a-key) compares the two cases.
     ///
     /// ```
     /// use std::time::Duration;

@@ -31,6 +31,7 @@ async fn a_replica_that_restarts_in_an_outage_admits_an_hours_share() {
     for (text, replicas, at_once) in [
         ("1000000/month", 10, 137),
         ("1000/month", 1, 10),
+        ("30/month", 1, 3),
         ("5/month", 1, 1),
         ("0/month", 1, 0),
         ("480/day in Asia/Tokyo", 1, 20),

@@ -48,6 +48,7 @@ mod settling;
 mod through_the_layer;
 mod waiting;
 mod ways;
+mod worked_examples;
 
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
