@@ -5,7 +5,7 @@ if uses_calendar == 1 then
   local FORMAT, BYTES = '<I4ddddd', 44
   local SECOND, WINDOWS_SENT = 1000000, 3
 
-  -- A window within the one up to the quota's exact end was a guess at it, and runs to that end.
+  -- A window that was opened before the quota's exact end was known is lengthened to that end.
   local function true_end(quota, starts, ends)
     local is_short = starts >= quota.last_starts and starts < ends and ends < quota.exact_end
     return is_short and quota.exact_end or ends

@@ -17,7 +17,8 @@ if locks_or_refunds == 1 then
 
   -- The latest end wins. The counter is stored even if nothing is used.
   function pause(quota, length, value, generation, _, locked_until, at)
-    -- A pause is stored as a lockout is, so void the tickets that could lift one.
+    -- A pause is stored in the same field as a lockout. Void the earlier tickets, or cancelling one would
+    -- lift the pause.
     if quota.lockout > 0 then value = with_generation(value, (generation + 1) % 2 ^ 32) end
     return lock_until(math.max(locked_until, at + length), quota, value)
   end
@@ -41,7 +42,8 @@ local function decide(quota, need, take, verdict, value, generation, _, locked_u
   end
   -- The ceiling is 0 for a bucket that never refills, since it could never repay a debt.
   if take == 0 or quota.ceiling == 0 then return true, value end
-  -- What a saturated counter drops, a refund of an earlier charge would free unfairly.
+  -- A full counter drops the excess of this charge. Refunding an earlier charge would then free units that
+  -- are still in use, so the earlier tickets are voided.
   if need == 0 and used + take > quota.ceiling then generation = (generation + 1) % 2 ^ 32 end
 
   local charged, unused_from = quota.algorithm.take(quota, take, generation, locked_until, at, ...)

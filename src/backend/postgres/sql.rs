@@ -27,7 +27,8 @@ pub(super) const GREETING: &str = "\
 /// Displays as the statements that begin a transaction.
 #[derive(Clone, Copy)]
 pub(super) struct Begin {
-    /// A server that lacks it, as on macOS and Windows, logs a line each time that it is set.
+    /// Whether the server has the setting `tcp_user_timeout`. One that lacks it, as on macOS and Windows,
+    /// logs a line each time that it is set.
     pub(super) has_tcp_user_timeout: bool,
 }
 
@@ -57,7 +58,8 @@ pub(super) struct Transaction {
 }
 
 impl Transaction {
-    /// It has a row for as long as the transaction runs, since each holds a lock on its own id.
+    /// A query that gives a row for as long as this transaction runs, since every transaction holds a lock
+    /// on its own id.
     pub(super) fn find(self) -> String {
         let Self { process, id } = self;
         format!("SELECT 1 FROM pg_locks WHERE pid = {process} AND transactionid = '{id}'")
@@ -80,8 +82,9 @@ impl Table {
         })
     }
 
-    /// `IF NOT EXISTS` alone fails when two replicas start together. The commit does not wait for a standby,
-    /// which might be for ever. That of the batch which follows does.
+    /// Creates the table under a lock, since `IF NOT EXISTS` alone fails when two replicas start together.
+    /// This commit does not wait for a synchronous standby, which might take for ever. The commit of the
+    /// next batch does wait.
     pub(super) fn create(&self) -> String {
         format!(
             "BEGIN; SET LOCAL statement_timeout = 2000; SET LOCAL synchronous_commit = local; \

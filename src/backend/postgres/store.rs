@@ -19,8 +19,8 @@ const STATEMENT_DOES_NOT_FIT: &str = "42";
 pub(super) struct PostgresStore {
     target: Target,
     table: Table,
-    /// Only while it is outside a transaction. An update that fails or is dropped closes it, which rolls
-    /// back, and has the next one resolve the address afresh.
+    /// The connection is kept here only between transactions. So an update that fails or is dropped closes
+    /// it, which rolls back and makes the next update resolve the address afresh.
     session: Option<Session>,
     /// A transaction whose commit was sent and not answered.
     unanswered: Option<Transaction>,
@@ -82,7 +82,8 @@ impl PostgresStore {
                     self.create_table(&mut session).await?;
                     has_created = true;
                 }
-                // It may have been closed while idle, or lead to a primary that has been demoted.
+                // The connection may have been closed while idle, or may lead to a primary that has been
+                // demoted.
                 _ if std::mem::take(&mut may_be_stale) => {
                     drop(session);
                     session = self.target.connect().await?;
@@ -134,7 +135,7 @@ impl Store for PostgresStore {
 
         let mut writes = batch.apply(now, found)?;
         let end = if writes.is_empty() {
-            // So a batch of denials does not wait for the disk.
+            // A batch of denials writes nothing, and rolling back spares it the wait for the disk.
             "ROLLBACK".into()
         } else {
             empty.extend(writes.extract_if(.., |write| write.value.is_empty()).map(|it| it.key));

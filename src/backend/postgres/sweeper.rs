@@ -24,15 +24,15 @@ const ROWS_PER_STEP: usize = 1_000;
 /// Looking at four rows for each new one keeps the expired rows to about a quarter of the table.
 const NEW_ROWS_PER_STEP: usize = ROWS_PER_STEP / 4;
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
-/// With no batch for this many steps, and little to delete, it rests until the next batch.
+/// After this many steps with no batch and little to delete, the sweeper rests until the next batch.
 const IDLE_STEPS_TO_REST: usize = 10;
-/// After a step that found much to delete, it rests for this many times as long as the step took.
+/// After a step that found much to delete, the sweeper rests for this many times as long as the step took.
 const REST_FACTOR: u32 = 4;
 const STEP_TIME_LIMIT: Duration = Duration::from_secs(5);
 /// A few failures are an outage, which is logged elsewhere.
 const FAILURES_TO_WARN: u32 = 60;
 
-/// Dropping it ends the task.
+/// A handle to the task, which ends when this is dropped.
 pub(super) struct Sweeper {
     demand: Arc<Demand>,
     _task: JoinSet<()>,

@@ -36,7 +36,7 @@ const STRAY_OPTION: &str = "an option follows something other than the first `?`
 
 #[derive(Default)]
 pub(super) struct Url {
-    /// For sqlx. It holds the password.
+    /// The URL to give to sqlx. It holds the password.
     pub(super) text: String,
     /// Whether an option other than `sslmode` asks for TLS.
     pub(super) needs_tls: bool,
@@ -81,7 +81,7 @@ impl Url {
                 kept.append_pair(name, &value);
             }
         }
-        // It comes last, since the last `sslmode` counts.
+        // This option is added last, since sqlx obeys the last `sslmode`.
         if vetted.names_system_roots {
             kept.append_pair("sslmode", "verify-full");
         }

@@ -15,7 +15,7 @@ use crate::error::Error;
 /// network does not delay recovery much.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What a cluster calls a node when it is to announce host names, and that node has none.
+/// The name that a cluster gives a node when it is set to announce host names, and the node has none.
 const UNKNOWN_HOST: &str = "?";
 
 /// What the builder adds to, or overrides in, the data nodes' URLs.
@@ -67,7 +67,7 @@ impl Access {
             && self.credentials.is_none()
     }
 
-    /// The part that also holds for sentinels.
+    /// The settings that also apply to sentinels, which are the certificates.
     #[cfg(feature = "redis-sentinel")]
     pub(super) fn certificates_only(&self) -> Self {
         Self {

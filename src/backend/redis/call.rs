@@ -20,14 +20,15 @@ use crate::error::Error;
 
 /// Two nodes may point at each other for a moment, as a slot changes hands.
 const MAX_RESENDS: u32 = 16;
-/// Enough for a `MOVED`, an `ASK` and a `NOSCRIPT`. Later ones wait for the cluster to agree.
+/// This many resends go at once, which covers a `MOVED`, an `ASK` and a `NOSCRIPT`. Later ones first wait
+/// for the nodes to agree.
 const PROMPT_RESENDS: u32 = 3;
 const RESEND_PAUSE: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
 pub(super) enum Script {
     ByHash,
-    /// This both runs and loads it, on the one node that lacks it.
+    /// Sending the source both runs the script and loads it, on the one node that lacks it.
     InFull,
 }
 
@@ -72,7 +73,7 @@ impl Invoker<'_> {
         command
     }
 
-    /// For what is sent outside the pipeline, which keeps the time of all else.
+    /// The time allowed for a command that is sent outside the pipeline. The pipeline times its own.
     pub(super) fn time_limit(self) -> Duration {
         CONNECT_TIMEOUT.max(self.settings.deadline)
     }

@@ -16,15 +16,17 @@ use crate::error::Error;
 use crate::identity::{Key, KeyId};
 
 const ROLE: &str = "Redis Cluster node";
-/// Nodes are replaced one by one over a cluster's life, with no redirect to tell of a new replica.
+/// The map is read this often even without a redirect. Nodes are replaced over a cluster's life, and no
+/// redirect tells of a new standby.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 /// A map younger than this is not asked for again, however many redirects and probes there are.
 const FRESH_FOR: Duration = Duration::from_millis(200);
 
 pub(super) struct Cluster {
-    /// Never empty. They are kept for when every node that was learned is gone.
+    /// The addresses that the application gave, at least one. They are asked when every node that was
+    /// learned is gone.
     seeds: Vec<Address>,
-    /// For the nodes that are learned, but for its address.
+    /// The login and TLS for every node. Each node replaces the address.
     dialer: Dialer,
     /// The seeds, the nodes of the map, and those that redirects have named since it was read.
     nodes: Mutex<HashMap<Address, Arc<Node>>>,
@@ -63,7 +65,8 @@ impl Cluster {
         self.map.load().as_ref().map_or(0, |map| map.shard_of(key.id()))
     }
 
-    /// A shard that has been removed stands for one that remains, so that its queue still drains.
+    /// The primary of a shard. A shard that has been removed is mapped to one that remains, so that its
+    /// queue still drains.
     pub(super) fn primary(&self, shard: usize) -> Option<Arc<Node>> {
         let map = self.map.load();
         let primaries = &map.as_ref()?.primaries;
@@ -97,8 +100,9 @@ impl Cluster {
         }
     }
 
-    /// Reads the map from any node that answers. Those that are connected are asked first, so that
-    /// one shard's trouble dials no other, and in any order, so that a stale one is not believed twice.
+    /// Reads the map from any node that answers. Connected nodes are asked first, so that one shard's
+    /// trouble opens no new connections. Their order is random, so that a node with a stale map is not
+    /// asked every time.
     pub(super) async fn refresh(&self) -> Result<(), Error> {
         let mut refreshed_at = self.refreshed_at.lock().await;
         if refreshed_at.is_some_and(|at| at.elapsed() < FRESH_FOR) {

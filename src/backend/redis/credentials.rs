@@ -72,7 +72,7 @@ pub(super) struct Renewal {
 }
 
 impl Renewal {
-    /// It ends when the hook gives credentials that need no renewing.
+    /// Renews the login until the hook gives credentials that need no renewing.
     pub(super) async fn run(mut self, mut wait: Duration) {
         let mut has_warned = false;
         loop {

@@ -28,9 +28,10 @@ pub(super) struct RedisDriver {
     settings: RedisSettings,
     /// In the sharded mode, whether the keys of one hash tag have been seen to stay together.
     honours_hash_tags: AtomicBool,
-    /// In the sharded mode, this leads a probe to the shard that failed.
+    /// In the sharded mode, the hash tag of the last failed call. A probe uses it to reach the shard that
+    /// failed.
     last_failed_tag: Mutex<KeyId>,
-    /// Dropping it ends the task.
+    /// The task that follows changes in the deployment. Dropping the set ends it.
     watcher: OnceLock<JoinSet<()>>,
 }
 
@@ -118,7 +119,8 @@ impl Driver for RedisDriver {
     fn sharing(&self) -> Option<Sharing> {
         #[cfg(feature = "redis-cluster")]
         if self.deployment.cluster().is_some() {
-            // Not their slot: while that moves, a call fails if any two of its keys are apart.
+            // Checks are grouped by key, and not by hash slot. While a slot moves, a call fails if some of
+            // its keys have moved and others have not.
             return Some(Sharing::Key);
         }
         let honours_hash_tags = self.honours_hash_tags.load(Relaxed);

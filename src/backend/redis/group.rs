@@ -30,8 +30,8 @@ impl Group {
         Self { steps: checks.into_iter().map(step).collect() }
     }
 
-    /// A write beside the keys of `tag`, which is gone in a millisecond. A read would also succeed
-    /// on a replica, or on a server that is out of memory.
+    /// A write in the hash slot of `tag`, which expires in a millisecond. A read would prove too little,
+    /// since it also succeeds on a standby or on a server that is out of memory.
     pub(super) fn probe(prefix: &str, tag: KeyId) -> Self {
         let quota = Quota::per_second(1_000);
         let limit = Limit::new("probe", quota).expect("the name is plain");
@@ -42,8 +42,9 @@ impl Group {
         }
     }
 
-    /// Whether the two can go as one step with a count, which makes a hot key cheap for Redis. The
-    /// reply to that is replayed here, which a summary does not allow.
+    /// Whether the two can go as one step with a count, which makes a hot key cheap for Redis. The reply
+    /// then holds the counter as it stood before, and each step is replayed on it here. That cannot be
+    /// done for a log or a quota in flight, whose reply is only a summary.
     pub(super) fn is_repeated_by(&self, next: &Self) -> bool {
         let ([step], [next_step]) = (&self.steps[..], &next.steps[..]) else { return false };
         let (check, next) = (&step.check, &next_step.check);

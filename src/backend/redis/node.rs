@@ -32,7 +32,7 @@ pub(super) enum Source {
 }
 
 impl Node {
-    /// Its name is `role` and its address.
+    /// The node is named in messages by its `role` and its address.
     pub(super) fn new(role: &str, dialer: Dialer) -> Self {
         Self::named(format!("{role} {}", dialer.address()), Source::Dialer(Box::new(dialer)))
     }
@@ -76,7 +76,8 @@ impl Node {
         let mut connection = kept.handle.clone();
         let mut replies = pin!(connection.req_packed_commands(commands, 0, commands.len()));
         match poll_immediate(&mut replies).await {
-            // The connection's task shares this thread, and so cannot have run yet. It must have ended.
+            // The connection's task runs on this thread, so it cannot have sent anything yet. An error
+            // this early means that the connection had already closed.
             Some(Err(_)) => {
                 self.connection.compare_and_swap(&kept, None);
                 Err(Disconnected)

@@ -20,7 +20,7 @@ pub(super) struct Sentinels {
     /// The sentinel that answered last, which is asked first.
     favourite: AtomicUsize,
     master_name: String,
-    /// For the data nodes, but for its address.
+    /// The login and TLS for the data nodes. The address is replaced with the one that a sentinel gives.
     dialer: Dialer,
     primary: ArcSwapOption<Primary>,
 }
@@ -102,7 +102,7 @@ impl Sentinels {
 
     async fn ask(&self, index: usize) -> Result<(String, u16), Error> {
         let (sentinel, mut command) = (&self.sentinels[index], redis::cmd("SENTINEL"));
-        // The command that the `redis` crate's client sends, and so that a sentinel's ACL allows.
+        // The `redis` crate's client sends this command too, so existing ACLs on sentinels allow it.
         let masters =
             sentinel.query::<Vec<HashMap<String, String>>>(command.arg("MASTERS")).await?;
         let master = masters.iter().find(|master| master.get("name") == Some(&self.master_name));
@@ -117,7 +117,7 @@ impl Sentinels {
     }
 }
 
-/// A replica would go on answering denials, since they write nothing.
+/// Checks the role, since a standby would go on answering denials, which write nothing.
 async fn connect_if_primary(node: &Node) -> Result<(), Error> {
     node.reconnect().await?;
     let role = node.query::<Vec<Value>>(&redis::cmd("ROLE")).await?.into_iter().next();

@@ -17,17 +17,18 @@ pub(super) struct Address {
 }
 
 pub(super) struct SlotMap {
-    /// In the order of their first slots, so that a shard keeps its place through a failover. It is
-    /// never empty.
+    /// At least one. They are in the order of their first hash slots, so that a shard keeps its number
+    /// through a failover.
     pub(super) primaries: Vec<Address>,
     pub(super) replicas: Vec<Address>,
-    /// By slot, a place in `primaries`. A slot that nobody serves goes to the first.
+    /// For each hash slot, an index into `primaries`. A slot that no node serves goes to the first.
     owners: Box<[u16]>,
 }
 
 impl Address {
-    /// No host, or one such as `0.0.0.0`, stands for the host that answered. `?` does not: it is a node
-    /// that nobody can name, which keeps its place so that only its own keys fail.
+    /// A node's address. An empty host, or one such as `0.0.0.0`, means the host that answered. The host
+    /// `?` is left as it is: that node cannot be reached, but it keeps its slots, so only its own keys
+    /// fail.
     pub(super) fn announced(host: &str, port: u16, announcer: &Address) -> Self {
         let host = host.trim_matches(['[', ']']);
         let is_announcer =
@@ -76,7 +77,8 @@ impl SlotMap {
         self.owners[slot].into()
     }
 
-    /// Some hash tag that this shard holds. One slot is missed once in e^64 searches.
+    /// Searches for a hash tag that this shard holds. For a shard with a single slot, the search fails
+    /// once in e^64 tries.
     pub(super) fn tag_on(&self, shard: usize) -> KeyId {
         let mut tags = (0..64 * SLOTS as u64).map(|number| Key::from(number).id());
         tags.find(|&tag| self.shard_of(tag) == shard).unwrap_or_default()

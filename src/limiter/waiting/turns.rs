@@ -22,16 +22,18 @@ pub(super) struct Turns {
     /// Whether the counter may have more room than the forecast says.
     has_news: bool,
     backs_off_until: Micros,
-    /// How many turns there have been. It numbers them.
+    /// How many turns there have been, which is also the number of the latest.
     count: u64,
     /// The units of all turns, less those that this process has freed.
     claimed: i128,
-    /// How many turns have not ended. It leaves out those up to `written_off`.
+    /// How many turns have not ended, leaving out those that are written off.
     open: usize,
+    /// Turns up to this number are no longer waited for.
     written_off: u64,
-    /// It lives until the backend has answered the latest turn.
+    /// The backend keeps this alive until it has answered the latest turn. So the queue can see an answer
+    /// come, even to a request that nobody polls.
     latest_call: Weak<()>,
-    /// Since when the open turns have been known to have their answers.
+    /// When the queue first saw that the backend had answered all open turns.
     answered_since: Option<Micros>,
 }
 
@@ -39,7 +41,7 @@ pub(super) struct Turns {
 pub(super) struct Turn {
     number: u64,
     units: u64,
-    /// What had been claimed as it began, its own units included.
+    /// [`Turns::claimed`] as this turn began, with its own units.
     claimed: i128,
     began: Micros,
 }
@@ -47,11 +49,11 @@ pub(super) struct Turn {
 /// How a turn ended.
 pub(super) enum Ending {
     Answered(Answer),
-    /// Nobody is to ask before then.
+    /// The call failed, and nobody in the queue is to ask before `retry_at`.
     Failed {
         retry_at: Micros,
     },
-    /// Its request has gone elsewhere, or away.
+    /// The request has moved to another queue, or has been dropped.
     Abandoned,
 }
 
@@ -86,7 +88,8 @@ impl Turns {
 
     /// From when there is room for `units` beside all that has been claimed, unless others take it.
     ///
-    /// It counts from when the forecast was received, which is later than it was true.
+    /// The wait counts from when the forecast was received. The backend made it earlier, so the result
+    /// errs towards being late.
     pub(super) fn certain_at(&self, units: u64) -> Micros {
         let Some(Forecast { answer, turn, received }) = &self.forecast else { return Micros::MAX };
         let wanted = self.claimed - turn.claimed + i128::from(units);
@@ -107,8 +110,11 @@ impl Turns {
         })
     }
 
-    /// The units of the queue's first turn, while that is open. It only repeats a denial, in case room
-    /// came before the queue was there to hear of it, so its request will most likely sleep again.
+    /// The units of the queue's first turn while that is open, or else 0.
+    ///
+    /// A queue begins with a request that has just been denied. That request asks again at once, in case
+    /// room came before there was a queue to hear of it. It will most likely be denied again, so newcomers
+    /// count it as ahead of them.
     pub(super) fn units_asked_again(&self) -> u64 {
         if (self.count, self.open) == (1, 1) { self.claimed.try_into().unwrap_or(0) } else { 0 }
     }
@@ -141,7 +147,7 @@ impl Turns {
     }
 
     pub(super) fn end(&mut self, turn: Turn, ending: Ending, now: Micros) {
-        // A request that was not polled brings an old answer.
+        // The turn was written off because nobody polled its request, so its answer is stale.
         if turn.number <= self.written_off {
             return;
         }
@@ -176,11 +182,12 @@ impl Forecast {
         let status = &self.answer.status;
         let is_own_denial = !status.fits && units == self.turn.units;
         let wait = match status.quota.algorithm {
-            // It holds even where the fallback gave it, from an old denial of another cost.
+            // A denial's own wait is right even if the fallback made it from a cached denial of another
+            // cost.
             algorithm if is_own_denial && algorithm != Algorithm::InFlight => {
                 status.verdict().wait()
             }
-            // Only an answer can refuse it for good.
+            // A cost that can never fit must ask, since only an answer can refuse a request.
             _ if units > status.quota.capacity => None,
             // A log's summary knows only when the request that it denied will fit.
             Algorithm::SlidingLog => None,
