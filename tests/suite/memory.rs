@@ -97,7 +97,9 @@ fn expired_keys_leave_as_any_traffic_passes() {
         let limit = limit(&format!("5/60s {algorithm}"));
         assert!((0..2_000).all(|key| admits(&limiter, &limit, key)));
         clock.advance(seconds(120.0));
-        let admitted = (0..100_000).filter(|_| admits(&limiter, &limit, 0)).count();
+        let hundreds = (0..1_000).take_while(|_| limiter.health().keys_in_memory() > 1);
+        let admitted =
+            hundreds.flat_map(|_| 0..100).filter(|_| admits(&limiter, &limit, 0)).count();
         assert_eq!(
             (admitted, limiter.health().keys_in_memory(), limiter.health().evictions()),
             (5, 1, 0)

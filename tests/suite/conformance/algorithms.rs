@@ -86,12 +86,14 @@ on_every_backend! {
         let bucket = limit("3/1s");
         rig.spend(&bucket, 3).await;
         assert_eq!(rig.wait(&bucket, 1).await, Duration::from_micros(333_334));
-        let mut admitted = 0;
-        for _ in 0..1_000_000 {
-            rig.clock.advance(Duration::from_millis(1));
-            admitted += u32::from(rig.limiter.check(&bucket, KEY).await.is_admitted());
+        let at = |micros| rig.clock.set(rig.start + Duration::from_micros(micros));
+        for unit in 1..=150_u64 {
+            let refilled = (unit * 1_000_000).div_ceil(3);
+            at(refilled - 1);
+            assert_eq!(rig.wait(&bucket, 1).await, Duration::from_micros(1), "unit {unit}");
+            at(refilled);
+            rig.spend(&bucket, 1).await;
         }
-        assert_eq!(admitted, 3_000);
     }
 
     async fn forty_million_a_minute_is_exact(rig) {

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use tower_quota::Charge;
 
 use super::{KEY, each_algorithm};
@@ -79,9 +81,11 @@ on_every_backend! {
     async fn a_log_refunds_from_deep_inside(rig) {
         let log = limit("3000/1h sliding-log");
         let first = rig.reserve(&log, 500).await;
-        for _ in 0..2_500 {
-            rig.clock.advance(seconds(1.0));
-            rig.spend(&log, 1).await;
+        // Each charge sends Postgres the whole log, and SQLite runs the same code at the full depth.
+        let each = if rig.kind == Kind::Postgres { 10 } else { 1 };
+        for _ in 0..2_500 / each {
+            rig.clock.advance(Duration::from_secs(each));
+            rig.spend(&log, each).await;
         }
         first.settle(0).await.unwrap();
         assert_eq!(rig.used(&log).await, 2_500);
