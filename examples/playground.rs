@@ -87,6 +87,9 @@ struct Flags {
     /// Lock a key out for this long from its first denial, such as 2s
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     lockout: Option<Duration>,
+    /// Let a busy key take units from Redis or Postgres ahead of need, and keep them this long, such as 100ms
+    #[arg(long, value_name = "DURATION", value_parser = duration, allow_hyphen_values = true)]
+    prefetch: Option<Duration>,
     /// Hold a request that is over a limit for up to this long, such as 2s, in place of refusing it
     #[arg(long, value_name = "DURATION", value_parser = duration, allow_hyphen_values = true)]
     max_wait: Option<Duration>,
@@ -237,6 +240,7 @@ fn rules(flags: &Flags) -> Fallible<Vec<Rule>> {
             Rule::new(format!("q{position}"), quota(text, flags.algorithm)?, key.clone())
                 .max_wait(flags.max_wait.unwrap_or_default())
                 .lockout(flags.lockout.unwrap_or_default())
+                .prefetch(flags.prefetch.unwrap_or_default())
                 .count(match flags.count {
                     Counted::All => Count::all(),
                     Counted::Failures => Count::failures(),

@@ -80,14 +80,15 @@ pub(crate) fn steady_lead() -> Micros {
 /// thread is paused between any two readings, the anchor is behind and never ahead.
 #[cold]
 fn new_anchor() -> Anchor {
-    let ticker = &*TICKER;
+    let (ticker, began) = (&*TICKER, TICKER.counter.raw());
     let (wall_nanos, steady_nanos) =
         FLOOR.follow(|| since_epoch(SystemTime::now()) * 1_000, || ticker.started.elapsed());
     let (steady, lead) = (steady_nanos / 1_000, (steady_nanos - wall_nanos) / 1_000);
     LEAD.store(lead, Relaxed);
     let rate = ticker.rate - if lead > 0 { ticker.rate / SLOWING } else { 0 };
     let anchor = Anchor { ticker, ticks: ticker.counter.raw(), steady, lead, rate };
-    ANCHOR.set(Some(anchor));
+    // One that is far behind serves only this reading, or later ones would spend a lot that has died.
+    ANCHOR.set((anchor.ticks.wrapping_sub(began) < ticker.bridged_ticks).then_some(anchor));
     anchor
 }
 

@@ -9,6 +9,7 @@ mod calendar;
 mod check;
 mod fixed_window;
 mod in_flight;
+mod lot;
 mod share;
 mod sliding_log;
 mod sliding_window;

@@ -57,7 +57,7 @@ pub(crate) struct Status {
     need: u64,
     /// By the clock of whoever counted. Waits count from here.
     pub(crate) now: Micros,
-    counter: Counter<Summary>,
+    pub(super) counter: Counter<Summary>,
     pub(crate) fits: bool,
     pub(crate) is_shadow: bool,
     is_hidden: bool,

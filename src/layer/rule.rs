@@ -466,6 +466,12 @@ impl Rule {
         Self { limit: self.limit.map(|limit| limit.lockout(duration)), ..self }
     }
 
+    /// Lets a busy key spend units in memory that it has taken from a shared backend ahead of need, as
+    /// [`Limit::prefetch`] does.
+    pub fn prefetch(self, lifetime: Duration) -> Self {
+        Self { limit: self.limit.map(|limit| limit.prefetch(lifetime)), ..self }
+    }
+
     /// Sets the `Retry-After` of a denial under a quota in flight, as
     /// [`Limit::in_flight_retry_after`] does.
     pub fn in_flight_retry_after(self, wait: Duration) -> Self {

@@ -2,12 +2,14 @@
 
 mod charge;
 mod on_failure;
+mod prefetch;
 
 use std::{num::NonZeroU32, time::Duration};
 
 pub use charge::Charge;
 pub use on_failure::OnFailure;
 pub(crate) use on_failure::Policy;
+pub(crate) use prefetch::{Obstacle, Terms};
 
 use crate::clock::{self, DAY, MILLISECOND, Micros};
 use crate::error::Error;
@@ -46,6 +48,8 @@ pub struct Limit {
     pub(crate) is_hidden: bool,
     pub(crate) on_failure: Option<OnFailure>,
     pub(crate) in_flight_wait_millis: Option<NonZeroU32>,
+    /// The lifetime of a lot, or 0.
+    pub(crate) prefetch_millis: u16,
 }
 
 impl Limit {
@@ -66,6 +70,7 @@ impl Limit {
             is_hidden: false,
             on_failure: None,
             in_flight_wait_millis: None,
+            prefetch_millis: 0,
         })
     }
 

@@ -132,15 +132,16 @@ impl LimiterBuilder {
             Counters::Remote(remote) => {
                 let fallback = MemoryBackend::new().max_keys(self.fallback_max_keys);
                 let fallback = fallback.clock(remote.clock().clone()).build().into_fallback();
-                (fallback, Some(Remote::new(remote, self.on_failure, self.denial_cache)))
+                (fallback, Some(remote))
             }
         };
         let queues = Arc::new(Queues::new(self.max_waiting, memory.clock().clone()));
         memory.listeners.add(queues.clone());
-        remote.iter().for_each(|remote| remote.counters.listeners().add(queues.clone()));
-        Limiter(Arc::new(Shared {
+        remote.iter().for_each(|remote| remote.listeners().add(queues.clone()));
+        Limiter(Arc::new_cyclic(|this| Shared {
             memory,
-            remote,
+            remote: remote
+                .map(|it| Remote::new(it, self.on_failure, self.denial_cache, this.clone())),
             observer: self.observer,
             mistakes: Default::default(),
             queues,

@@ -2,17 +2,85 @@
 
 use std::collections::BTreeMap;
 
-use super::history::{Algorithm, Backend, Call, Ending, FaultKind, History, Policy, Verb};
+use super::history::{Algorithm, Backend, Call, Ending, Fault, FaultKind, History, Policy};
+use super::history::{Span, Verb};
 
 #[derive(Debug, Default)]
 pub(super) struct Coverage(BTreeMap<String, u64>);
 
 impl Coverage {
     pub(super) fn add(&mut self, history: &History) {
-        let mut count = |event: &str, has_happened: bool| match self.0.get_mut(event) {
+        match history.setup.limits.iter().any(|limit| limit.prefetch > 0) {
+            true => self.add_lots(history),
+            false => self.add_calls(history),
+        }
+    }
+
+    fn count(&mut self, event: &str, has_happened: bool) {
+        match self.0.get_mut(event) {
             Some(count) => *count += u64::from(has_happened),
             None => drop(self.0.insert(event.into(), has_happened.into())),
+        }
+    }
+
+    /// Away from the backend, only lots admit a call in no time without the policy.
+    fn add_lots(&mut self, history: &History) {
+        let setup = &history.setup;
+        let is_from_lots = |call: &&Call| {
+            let is_paid = call.answers.iter().all(|it| it.fits && !it.is_by_policy);
+            let is_at_once = setup.round_trip > 0 && call.span.from == call.span.to;
+            is_at_once && is_paid && !call.answers.is_empty()
         };
+        let mut count = |event: &str, is: &dyn Fn(&Call) -> bool| {
+            let has_happened = history.calls.iter().filter(is_from_lots).any(is);
+            self.count(&format!("a lot spent {event}"), has_happened);
+        };
+        let limit = |call: &Call| &setup.limits[call.costs[0].counter.limit];
+        let beside = |call: &Call, is: &dyn Fn(&Call) -> bool| {
+            let life = Span::new(call.span.from, call.span.to + limit(call).prefetch);
+            let is_near =
+                |it: &&Call| it.costs[0].counter == call.costs[0].counter && it.span.meets(life);
+            history.calls.iter().filter(is_near).any(is)
+        };
+        let during = |call: &Call, is: &dyn Fn(&Fault) -> bool| {
+            let life = Span::new(call.span.from, call.span.to + limit(call).prefetch);
+            setup.faults.iter().any(|it| is(it) && it.strikes(call.replica) && it.span.meets(life))
+        };
+        use Algorithm::*;
+        for algorithm in [Bucket, FixedWindow, AlignedWindow, SlidingWindow, CalendarDay] {
+            count(&format!("under {algorithm:?}, before a refusal"), &|call| {
+                limit(call).algorithm == algorithm
+                    && beside(call, &|it| it.ending == Some(Ending::Refused))
+            });
+        }
+        for verb in [Verb::Check, Verb::Reserve, Verb::Acquire, Verb::Layer, Verb::Charge] {
+            count(&format!("by {verb:?}"), &|call| call.verb == verb);
+        }
+        count("under several limits", &|call| call.costs.len() > 1);
+        count("and refunded", &|call| call.settlement.is_some_and(|it| it.units == 0));
+        count("and settled higher", &|it| {
+            it.settlement.is_some_and(|to| to.units > it.costs[0].units)
+        });
+        count("beside a waiter", &|call| beside(call, &|it| it.has_waited));
+        count("beside another plan", &|call| {
+            beside(call, &|it| it.costs[0].plan != call.costs[0].plan)
+        });
+        count("beside a plain replica", &|call| {
+            beside(call, &|it| Some(it.replica) == setup.plain_replica)
+        });
+        count("before a reset or a pause", &|call| {
+            beside(call, &|it| matches!(it.verb, Verb::Reset | Verb::Pause))
+        });
+        count("before an outage is carried over", &|call| {
+            limit(call).policy == Policy::CarryOver
+                && during(call, &|it| it.kind == FaultKind::Refusing)
+        });
+        count("before a freeze", &|call| during(call, &|it| it.kind == FaultKind::Frozen));
+        count("before a kill", &|call| during(call, &|it| it.span.to == Fault::FOR_GOOD));
+    }
+
+    fn add_calls(&mut self, history: &History) {
+        let mut count = |event: &str, has_happened| self.count(event, has_happened);
         let any = |is: &dyn Fn(&Call) -> bool| history.calls.iter().any(is);
         let ended = |call: &Call, ending| call.ending == Some(ending);
         let by_policy = |call: &Call| call.answers.iter().any(|answer| answer.is_by_policy);

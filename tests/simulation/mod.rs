@@ -10,15 +10,19 @@
 //! | `caller`, `replica`, `recorder` | The calls are made through the public API, and recorded |
 //! | `history` | The record, and the checker that reads it |
 //! | `pacing` | Seeds of its own: paced clients, and what their upstream sees |
+//! | `prefetching` | A second script for each seed, whose limits prefetch |
+//! | `carrying_over`, `busy_keys` | Steady traffic, and how much of it is admitted |
 //!
 //! `tests/failures/histories.rs` plays the same scripts on real servers.
 
+mod busy_keys;
 mod caller;
 mod carrying_over;
 mod coverage;
 mod gate;
 mod history;
 mod pacing;
+mod prefetching;
 mod recorder;
 mod replica;
 mod script;
@@ -30,11 +34,13 @@ use std::ops::Range;
 
 use coverage::Coverage;
 use history::{History, Micros, Violation};
+use script::Script;
 
 use crate as api;
 
 /// Every test run has these. `SEEDS` names others, as `scripts/simulate` does.
 const FIXED_SEEDS: Range<u64> = 0..600;
+const FIXED_PREFETCHING_SEEDS: Range<u64> = 0..200;
 
 /// Each of these once failed.
 const KEPT_SEEDS: &[u64] = &[
@@ -57,11 +63,11 @@ fn violations(history: &History) -> Vec<Violation> {
 }
 
 /// Prints the first history that breaks each property, and all the seeds that do.
-fn simulate(seeds: impl Iterator<Item = u64>) -> Coverage {
+fn simulate(script: fn(u64) -> Script, seeds: impl Iterator<Item = u64>) -> Coverage {
     let (mut coverage, mut failures) = (Coverage::default(), BTreeMap::<_, Vec<_>>::new());
     let mut panicked = Vec::new();
     for seed in seeds {
-        let Ok(history) = std::panic::catch_unwind(|| world::run(seed)) else {
+        let Ok(history) = std::panic::catch_unwind(|| world::run_script(script(seed))) else {
             let History { setup, calls, .. } = recorder::end();
             let unfinished = calls.iter().filter(|call| call.ending.is_none()).take(20);
             println!("seed {seed} panicked\n{setup:?}");
@@ -94,20 +100,29 @@ fn simulate(seeds: impl Iterator<Item = u64>) -> Coverage {
 
 #[test]
 fn the_promises_hold_together() {
+    simulate_chosen_seeds(Script::new, FIXED_SEEDS);
+}
+
+#[test]
+fn the_promises_hold_together_with_prefetching() {
+    simulate_chosen_seeds(prefetching::script, FIXED_PREFETCHING_SEEDS);
+}
+
+fn simulate_chosen_seeds(script: fn(u64) -> Script, fixed: Range<u64>) {
     let Ok(range) = std::env::var("SEEDS") else {
-        assert_eq!(simulate(FIXED_SEEDS).missing(), [""; 0], "the seeds never reach these");
+        assert_eq!(simulate(script, fixed).missing(), [""; 0], "the seeds never reach these");
         return;
     };
     let (first, end) = range.split_once("..").expect("SEEDS is a range, such as 0..1000");
     let seeds = first.parse().unwrap()..end.parse().unwrap();
     let is_replay = seeds.end == seeds.start + 1;
     if is_replay {
-        let History { calls, readings, replicas, .. } = world::run(seeds.start);
+        let History { calls, readings, replicas, .. } = world::run_script(script(seeds.start));
         calls.iter().enumerate().for_each(|(index, call)| println!("{index:5} {call}"));
         readings.iter().for_each(|reading| println!("{reading:?}"));
         println!("{replicas:?}");
     }
-    let coverage = simulate(seeds);
+    let coverage = simulate(script, seeds);
     if !is_replay {
         println!("The runs that had each kind of event: {coverage:#?}");
     }
@@ -115,13 +130,14 @@ fn the_promises_hold_together() {
 
 #[test]
 fn the_seeds_that_once_failed_hold() {
-    simulate(KEPT_SEEDS.iter().copied());
+    simulate(Script::new, KEPT_SEEDS.iter().copied());
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    for seed in 0..20 {
-        let [first, second] = [(); 2].map(|()| format!("{:?}", world::run(seed)));
+    let scripts = [Script::new, prefetching::script];
+    for (seed, script) in (0..30).zip(scripts.iter().cycle()) {
+        let [first, second] = [(); 2].map(|()| format!("{:?}", world::run_script(script(seed))));
         assert!(first == second, "seed {seed} gave two histories");
     }
 }

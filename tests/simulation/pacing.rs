@@ -81,7 +81,7 @@ fn run(setup: &Setup, at_once: usize, calls: Vec<Call>) -> Vec<Seen> {
         let cost = |head: &Parts| head.extensions.get::<Call>().unwrap().tokens;
         let tokens =
             Rule::from_limit(limits[TOKENS][0].clone(), key::constant(0_u32)).cost_from(cost);
-        let client = |limiter: LimiterBuilder, _| {
+        let client = |_, limiter: LimiterBuilder, _| {
             let pace = PaceLayer::new(limiter.build(), limits[REQUESTS][0].clone());
             let pace = pace.key(key::constant(0_u32)).rules([tokens.clone()]).unwrap();
             ServiceBuilder::new()

@@ -50,6 +50,7 @@ pub(crate) fn limits(setup: &Setup) -> Vec<Vec<api::Limit>> {
         let under = |&plan| {
             let made = api::Limit::new(limit_name(position), quota(limit, plan)).unwrap();
             let made = made.lockout(Duration::from_micros(limit.lockout)).on_failure(policy);
+            let made = made.prefetch(Duration::from_micros(limit.prefetch));
             if limit.is_shadow { made.shadow() } else { made }
         };
         limit.plans.iter().map(under).collect()

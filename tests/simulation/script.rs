@@ -54,30 +54,34 @@ pub(crate) struct Timeout {
     pub(crate) is_grpc: bool,
 }
 
-struct Dice(Rng);
+pub(crate) struct Dice(Rng);
 
 impl Dice {
-    fn one_in(&mut self, count: u32) -> bool {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self(Rng::with_seed(seed))
+    }
+
+    pub(crate) fn one_in(&mut self, count: u32) -> bool {
         self.0.u32(..count) == 0
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub(crate) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.0.usize(..choices.len())]
     }
 
-    fn millis(&mut self, choices: &[u64]) -> Micros {
+    pub(crate) fn millis(&mut self, choices: &[u64]) -> Micros {
         self.pick(choices) * MS
     }
 
     /// Whole milliseconds, as timers have them.
-    fn up_to(&mut self, most: Micros) -> Micros {
+    pub(crate) fn up_to(&mut self, most: Micros) -> Micros {
         self.0.u64(..=most / MS) * MS
     }
 }
 
 impl Script {
     pub(crate) fn new(seed: u64) -> Self {
-        let mut dice = Dice(Rng::with_seed(seed));
+        let mut dice = Dice::new(seed);
         let setup = dice.setup();
         let mut steps = Vec::new();
         // Each run leaves some verbs and conducts out, so that the rest meet more often.
@@ -174,6 +178,7 @@ impl Dice {
             backend,
             replicas,
             has_lambda: replicas > 1 && self.one_in(10),
+            plain_replica: None,
             // A calendar's day ends while the calls are made.
             start: 21_915 * DAY - self.up_to(BUSY_FOR),
             round_trip: if is_shared { self.millis(&[0, 2, 2, 10, 20]) } else { 0 },
@@ -238,6 +243,7 @@ impl Dice {
                 Policy::Reject,
             ]),
             rule_wait: self.millis(&[0, 0, 100, 1_000, 5_000]),
+            prefetch: 0,
         }
     }
 
@@ -261,7 +267,7 @@ impl Dice {
         }
     }
 
-    fn step(&mut self, setup: &Setup, verbs: &[Verb]) -> Step {
+    pub(crate) fn step(&mut self, setup: &Setup, verbs: &[Verb]) -> Step {
         use Verb::*;
         let (mut verb, limits) = (self.pick(verbs), &setup.limits);
         let most = if matches!(verb, CheckAll | Reserve | Acquire | Layer | Peek) {
@@ -324,7 +330,7 @@ impl Dice {
         }
     }
 
-    fn unruly_conduct(&mut self) -> Conduct {
+    pub(crate) fn unruly_conduct(&mut self) -> Conduct {
         match self.0.u8(..4) {
             0 => Conduct::LeavesAtPoll(self.0.u32(1..5)),
             1 => Conduct::LeavesAfter(self.millis(&[1, 5, 15, 100, 700])),
@@ -336,7 +342,7 @@ impl Dice {
     }
 
     /// Often the first, so that calls meet.
-    fn one_of(&mut self, count: usize) -> usize {
+    pub(crate) fn one_of(&mut self, count: usize) -> usize {
         if self.one_in(2) { 0 } else { self.0.usize(..count) }
     }
 }

@@ -26,10 +26,6 @@ use crate::{Limiter, LimiterBuilder, MemoryBackend};
 /// Longer than any fault, and than a call that has been given up is kept.
 const DYING_DOWN: Micros = 15 * SECOND;
 
-pub(super) fn run(seed: u64) -> History {
-    run_script(Script::new(seed))
-}
-
 pub(super) fn run_script(script: Script) -> History {
     static LISTEN: Once = Once::new();
     LISTEN.call_once(|| tracing_subscriber::registry().with(Log).with(LevelFilter::INFO).init());
@@ -46,7 +42,7 @@ pub(super) fn in_virtual_time(run: impl Future<Output = ()>) {
 /// Starts the backend, and has `make` finish each replica.
 pub(super) fn start<T>(
     setup: &Setup,
-    make: impl Fn(LimiterBuilder, Gate) -> T,
+    make: impl Fn(usize, LimiterBuilder, Gate) -> T,
 ) -> (Arc<Server>, Vec<T>) {
     let stepped = setup.clone();
     let clock =
@@ -71,7 +67,7 @@ pub(super) fn start<T>(
             partitions: &partitions,
             gate: &gate,
         };
-        make(connect(connection, clock.clone()), gate)
+        make(number, connect(connection, clock.clone()), gate)
     };
     let replicas = (0..setup.replicas).map(replica).collect();
     (server, replicas)
@@ -79,7 +75,8 @@ pub(super) fn start<T>(
 
 async fn play(Script { setup, steps }: Script) {
     recorder::begin(History::new(setup.clone()));
-    let (server, replicas) = start(&setup, |limiter, gate| Replica::new(&setup, limiter, gate));
+    let replica = |number, limiter, gate| Replica::new(&setup.of_replica(number), limiter, gate);
+    let (server, replicas) = start(&setup, replica);
     let is_in_memory = setup.backend == Backend::Memory;
     caller::play(steps, &replicas, if is_in_memory { read_memory } else { |_, _| () }).await;
 

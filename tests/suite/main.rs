@@ -26,6 +26,7 @@ mod outages;
 mod pace;
 mod picture;
 mod postgres;
+mod prefetch;
 mod proxies;
 mod quota_text;
 mod races;

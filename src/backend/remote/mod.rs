@@ -1,13 +1,14 @@
 //! All that backends which answer later, and may fail, have in common.
 //!
-//! A limiter holds a [`RemoteCounters`], which repeats recent denials and hands the rest to a [`Transport`].
-//! The usual transport is the `pipeline`, which sends batches through the backend's driver.
+//! A limiter holds a [`RemoteCounters`], which repeats recent denials, spends prefetched units, and hands the
+//! rest to a [`Transport`]. The usual transport is the `pipeline`, which sends batches through the backend's driver.
 
 pub(crate) mod answer;
 mod debts;
 mod denial_cache;
 mod flush;
 mod leases;
+mod lots;
 mod monitor;
 mod pipeline;
 mod records;
@@ -21,6 +22,7 @@ use std::{fmt, sync::Arc, time::Duration};
 pub(crate) use answer::{Answer, Answers, Asker, Failure, Pending, Settling};
 use futures_util::future::BoxFuture;
 pub(crate) use leases::LeasedChecks;
+pub(crate) use lots::Order;
 pub(crate) use monitor::Monitor;
 #[cfg(any(feature = "redis", test))]
 pub(crate) use pipeline::parts;
@@ -125,11 +127,12 @@ impl RemoteCounters {
         answer::settled(self.0.settle(check))
     }
 
-    /// Waits for the settlements that are under way.
+    /// Gives back the lots, and waits for the settlements that are under way.
     pub(crate) async fn flush(&self) -> Result<(), Error> {
         let Records { unflushed, monitor, .. } = self.0.records();
         let lost_before = monitor.lost_settlements();
         let _it_only_ends = self.0.recover()?.await;
+        self.give_up_all_lots();
         let (released, written) = (self.flush_leases().await, self.write_back().await);
         unflushed.wait().await;
         // What was under way may have been put back, for an outage that began meanwhile.

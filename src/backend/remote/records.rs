@@ -3,6 +3,7 @@
 use super::denial_cache::DenialCache;
 use super::flush::Unflushed;
 use super::leases::Leases;
+use super::lots::Lots;
 use super::monitor::Monitor;
 use super::write_back::SharedDebts;
 use crate::backend::room::RoomListeners;
@@ -12,6 +13,7 @@ pub(crate) struct Records {
     pub(crate) denials: DenialCache,
     pub(super) unflushed: Unflushed,
     pub(super) leases: Leases,
+    pub(super) lots: Lots,
     pub(super) debts: SharedDebts,
     pub(crate) monitor: Monitor,
     pub(crate) listeners: RoomListeners,
@@ -25,6 +27,7 @@ impl Records {
             denials: DenialCache::new(),
             unflushed: Unflushed::default(),
             leases: Leases::default(),
+            lots: Lots::default(),
             debts: SharedDebts::default(),
             monitor,
             listeners: RoomListeners::default(),

@@ -4,6 +4,8 @@ use super::{Call, Cost, Ending, History, LEDGER, Policy, Property, Verb, Violati
 
 /// No call costs more, or is settled to more.
 const MOST_UNITS: u64 = 5;
+/// A lost settlement may be a whole lot, which is at most this many times what had been asked for.
+const LOT_FOR_EACH_UNIT: u64 = 8;
 
 /// The units that calls may have left on the backend.
 #[derive(Default)]
@@ -32,8 +34,11 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
         }
         // What is carried over is lost a whole counter at a time.
         let carries_over = history.setup.limits[LEDGER].policy == Policy::CarryOver;
-        let slack = lost
-            * if carries_over { owed.unconfirmed + owed.doubtful + MOST_UNITS } else { MOST_UNITS };
+        let mut each = MOST_UNITS + if carries_over { owed.unconfirmed + owed.doubtful } else { 0 };
+        if history.setup.limits[LEDGER].prefetch > 0 {
+            each += LOT_FOR_EACH_UNIT * MOST_UNITS * history.calls_on(counter).count() as u64;
+        }
+        let slack = lost * each;
         let Owed { certain, unconfirmed, doubtful } = owed;
         let what = format!(
             "{counter:?} has {used}, for {certain} certain, {unconfirmed} unconfirmed and \
@@ -65,6 +70,8 @@ impl Owed {
         match (call.verb, call.ending) {
             (Verb::Peek | Verb::Usage, _) => return,
             (Verb::Charge, _) if is_by_backend => self.certain += units,
+            // What it had yet to send has gone with it.
+            _ if setup.is_killed(call.replica) => self.doubtful += MOST_UNITS,
             (Verb::Charge, _) => self.unconfirmed += units,
             (_, Some(Ending::Admitted)) if is_by_backend => {
                 self.certain += call.settlement.map_or(units, |settled| settled.units);

@@ -121,6 +121,8 @@ fn was_denied(history: &History, call: &Call, cost: &Cost, answer: &Answer) -> b
             .is_some_and(|it| it.units < other.cost_on(cost.counter).unwrap().units);
         let gives_back =
             other.verb == Verb::Reset || !other.is(Ending::Admitted) && other.costs.len() > 1;
+        // What is left of a lot goes back, which makes room.
+        let since = u64::saturating_sub(since, history.setup.lots_linger(limit));
         let was_admitted =
             other.is(Ending::Admitted) && !other.is_by_policy() && other.span.to >= since;
         other.span.from <= call.span.to

@@ -33,6 +33,10 @@ impl Span {
         self.from <= other.to && other.from <= self.to
     }
 
+    fn ending_later(self, by: Micros) -> Self {
+        Self { to: self.to.saturating_add(by), ..self }
+    }
+
     fn starting_earlier(self, by: Micros) -> Self {
         Self { from: self.from.saturating_sub(by), ..self }
     }

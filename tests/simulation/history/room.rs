@@ -54,7 +54,8 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
 impl Rooms<'_> {
     /// The latest time at which `units` would fit, if nothing were written after `reading`.
     fn fits_by(&self, cost: &Cost, units: u64, reading: Option<&Reading>) -> Micros {
-        let (limit, plan) = (self.history.limit(cost), self.history.plan(cost));
+        let (limit, mut plan) = (self.history.limit(cost), self.history.plan(cost));
+        plan.burst -= limit.refill_in(limit.lifetime(plan), plan);
         let Some(&Reading { at, used, whole_at, locked_until, .. }) = reading else {
             return if units <= plan.burst { 0 } else { Micros::MAX };
         };
@@ -214,7 +215,7 @@ impl Rooms<'_> {
         round_trips * (self.history.setup.round_trip + MS) + 5 * MS
     }
 
-    /// Another replica's refund or reset, or a charge under a faster plan, is seen only on waking.
+    /// Another replica's refund, reset or returned lot, or a charge under a faster plan, is seen only on waking.
     fn gains_room_unannounced(&self, call: &Call, cost: &Cost) -> bool {
         let rate = self.history.plan(cost).limit;
         let is_bucket = self.history.limit(cost).algorithm == Algorithm::Bucket;
@@ -226,6 +227,7 @@ impl Rooms<'_> {
                 return other.verb == Verb::Reset && other.replica != call.replica;
             }
             let gives_back = other.verb == Verb::Reset
+                || self.history.limit(cost).longest_lifetime() > 0
                 || other.settlement.is_some()
                 || other.is(Ending::Cancelled)
                 || other.costs.len() > 1

@@ -1,6 +1,6 @@
 //! The limits, the backend and the faults of one run.
 
-use super::{Micros, SECOND, Span};
+use super::{MS, Micros, SECOND, Span};
 
 /// The position of the limit that refuses nothing and forgets nothing, on which the books are kept.
 pub(crate) const LEDGER: usize = 0;
@@ -46,6 +46,33 @@ pub(crate) struct Limit {
     pub(crate) policy: Policy,
     /// The longest wait of its rule in the layer.
     pub(crate) rule_wait: Micros,
+    /// The lifetime of its lots, or 0.
+    pub(crate) prefetch: Micros,
+}
+
+impl Limit {
+    /// How long a lot lives under the plan, as the manual gives it. It is 0 where there are none.
+    pub(crate) fn lifetime(&self, plan: Plan) -> Micros {
+        match self.algorithm {
+            Algorithm::Log | Algorithm::InFlight => 0,
+            _ if self.lockout > 0 || plan.burst < 100 => 0,
+            Algorithm::Bucket => match plan.burst / 10 * self.period / plan.limit {
+                longest if longest >= self.prefetch.min(10 * MS) => longest.min(self.prefetch),
+                _ => 0,
+            },
+            _ => self.prefetch,
+        }
+    }
+
+    pub(crate) fn longest_lifetime(&self) -> Micros {
+        self.plans.iter().map(|&plan| self.lifetime(plan)).max().unwrap_or(0)
+    }
+
+    /// What a bucket refills in that time under the plan.
+    pub(super) fn refill_in(&self, time: Micros, plan: Plan) -> u64 {
+        let is_bucket = self.algorithm == Algorithm::Bucket;
+        if is_bucket { (plan.limit * time).div_ceil(self.period) } else { 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,6 +112,9 @@ pub(crate) struct Fault {
 }
 
 impl Fault {
+    /// A killed replica is one that makes no more calls, and whose backend is silent until then.
+    pub(crate) const FOR_GOOD: Micros = 1_000 * SECOND;
+
     pub(crate) fn strikes(&self, replica: usize) -> bool {
         self.replica.is_none_or(|struck| struck == replica)
     }
@@ -96,6 +126,8 @@ pub(crate) struct Setup {
     pub(crate) replicas: usize,
     /// Whether the last replica runs only from each request until its flush, as on AWS Lambda.
     pub(crate) has_lambda: bool,
+    /// A replica whose limits do not prefetch.
+    pub(crate) plain_replica: Option<usize>,
     /// The wall clock's time at the start, since the Unix epoch.
     pub(crate) start: Micros,
     pub(crate) round_trip: Micros,
@@ -113,6 +145,24 @@ pub(crate) struct Setup {
 impl Setup {
     pub(crate) fn is_lambda(&self, replica: usize) -> bool {
         self.has_lambda && replica == self.replicas - 1
+    }
+
+    pub(super) fn is_killed(&self, replica: usize) -> bool {
+        self.faults.iter().any(|fault| fault.span.to == Fault::FOR_GOOD && fault.strikes(replica))
+    }
+
+    /// The set-up that a replica makes its limits from.
+    pub(crate) fn of_replica(&self, replica: usize) -> Self {
+        let mut setup = self.clone();
+        if self.plain_replica == Some(replica) {
+            setup.limits.iter_mut().for_each(|limit| limit.prefetch = 0);
+        }
+        setup
+    }
+
+    /// For how long after a call that the backend answered a replica may order lots, and give them back.
+    pub(super) fn lots_linger(&self, limit: &Limit) -> Micros {
+        Some(limit.longest_lifetime()).filter(|&it| it > 0).map_or(0, |it| 6 * it + self.deadline)
     }
 
     /// How far the wall clocks have been stepped by then.

@@ -2,8 +2,12 @@
 //!
 //! What else was charged only takes room away, so it is left out. A refund counts as if the charge
 //! had been that small from the start, which is the most that it may give back.
+//!
+//! Units from a lot count when they are spent, as any others do. Only callers that differ get what the manual
+//! allows them: see [`beside_lot`] and [`excess_of_unlike_callers`].
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Algorithm, Call, Counter, Ending, History, Limit, Micros, Plan, Policy, Property};
 use super::{SECOND, Span, Verb, Violation};
@@ -18,6 +22,7 @@ enum Budget {
     Fallback(usize),
 }
 
+#[derive(Clone, Copy)]
 struct Grant<'a> {
     index: usize,
     call: &'a Call,
@@ -52,6 +57,14 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
             let settled = call.settlement.filter(|_| limit.algorithm != Algorithm::InFlight);
             let kept = settled.map_or(cost.units, |settled| settled.units.min(cost.units));
             let (at, window_end, need) = (answer.at, answer.whole_at, cost.need());
+            // A lot answers with a guess at the backend's time, which must not hide when it was spent.
+            let is_prefetched = limit.lifetime(plan) > 0 && budget == Budget::Backend;
+            let at = if is_prefetched { at.clamp(call.span.from, call.span.to) } else { at };
+            let has_stepped = history.setup.has_step_in(Span::new(0, at));
+            if limit.algorithm == Algorithm::FixedWindow && at >= window_end && !has_stepped {
+                let what = "it was counted in a window that had ended".into();
+                violations.push(Violation::new(Property::NeverTooMany, index, what));
+            }
             let grant = Grant { index, call, at, window_end, need, kept, plan };
             budgets.entry((cost.counter, budget)).or_default().push(grant);
         }
@@ -77,13 +90,17 @@ fn check_budget(
     budget: Budget,
     grants: &[Grant<'_>],
 ) -> Option<Violation> {
+    let mut limit = history.setup.limits[counter.limit].clone();
+    let lifetime = if budget == Budget::Backend { limit.longest_lifetime() } else { 0 };
+    let excess = if lifetime > 0 { excess_of_unlike_callers(history, counter) } else { 0 };
+    // Another replica's lots outlive a reset.
     let reset_span = |call: &Call| match call.ending {
-        Some(Ending::Done) => call.span,
-        _ => Span::new(call.span.from, call.span.to.saturating_add(LATE_RESET)),
+        Some(Ending::Done) if history.setup.replicas == 1 => call.span,
+        Some(Ending::Done) => call.span.ending_later(lifetime),
+        _ => call.span.ending_later(LATE_RESET + lifetime),
     };
     let mut resets: Vec<_> =
         history.calls_on(counter).filter(|it| it.verb == Verb::Reset).map(reset_span).collect();
-    let mut limit = history.setup.limits[counter.limit].clone();
     if budget != Budget::Backend {
         // Under `carry_over` a fallback admits at most its share between two answers of the backend's,
         // however long ago the first was, and whether or not other replicas are cut off too.
@@ -94,7 +111,8 @@ fn check_budget(
         };
         if limit.policy == Policy::CarryOver && limit.algorithm != Algorithm::InFlight {
             let answered = history.calls_on(counter).filter(may_have_heard);
-            resets.extend(answered.map(|call| call.span));
+            resets
+                .extend(answered.map(|it| it.span.ending_later(history.setup.lots_linger(&limit))));
         }
         limit.plans.iter_mut().for_each(|plan| *plan = share(*plan, history));
         if limit.algorithm == Algorithm::CalendarDay {
@@ -104,14 +122,19 @@ fn check_budget(
     let mut first = 0;
     for (position, grant) in grants.iter().enumerate() {
         let since_last = Span::new(grants[position.saturating_sub(1)].at, grant.at);
-        if history.setup.has_step_in(since_last) || resets.iter().any(|it| it.meets(since_last)) {
+        let has_stepped = history.setup.has_step_in(since_last.starting_earlier(lifetime));
+        if has_stepped || resets.iter().any(|it| it.meets(since_last)) {
             first = position;
         }
         let stepped =
             if budget == Budget::Backend { history.setup.stepped_by(grant.at) } else { 0 };
         let start = history.setup.start.saturating_add_signed(stepped);
-        let used = least_used(history, &limit, &grants[first..position], grant, start);
-        if used + grant.need > grant.plan.burst {
+        let mut earlier = Cow::from(&grants[first..position]);
+        if lifetime > 0 {
+            earlier = earlier.iter().map(|it| beside_lot(*it, grant, lifetime)).collect();
+        }
+        let used = least_used(history, &limit, &earlier, grant, start);
+        if used + grant.need > grant.plan.burst + excess {
             let is_lease = limit.algorithm == Algorithm::InFlight && budget == Budget::Backend;
             let property = match is_lease && history.setup.is_small() {
                 true => Property::LeasesOutlastLoad,
@@ -123,6 +146,26 @@ fn check_budget(
         }
     }
     None
+}
+
+/// A lot was judged as it was charged. Since then a larger plan, or a call that may overdraw, can have
+/// taken the counter past the plan that the lot is spent under.
+fn beside_lot<'a>(earlier: Grant<'a>, grant: &Grant<'_>, lifetime: Micros) -> Grant<'a> {
+    match earlier.at + lifetime > grant.at {
+        true if earlier.plan.burst > grant.plan.burst => Grant { kept: 0, ..earlier },
+        true => Grant { kept: earlier.kept.min(earlier.need), ..earlier },
+        false => earlier,
+    }
+}
+
+/// Where some callers of a bucket hold back less than others need, it may admit one lifetime's refill more.
+fn excess_of_unlike_callers(history: &History, counter: Counter) -> u64 {
+    let (setup, limit) = (&history.setup, &history.setup.limits[counter.limit]);
+    let kind =
+        |it: &Call| (it.cost_on(counter).unwrap().plan, setup.plain_replica == Some(it.replica));
+    let kinds: BTreeSet<_> = history.calls_on(counter).map(kind).collect();
+    let refills = limit.plans.iter().map(|&plan| limit.refill_in(limit.longest_lifetime(), plan));
+    refills.max().filter(|_| kinds.len() > 1).unwrap_or(0)
 }
 
 /// What the `earlier` grants leave in use as `grant` is made. The wall clock stood at `start` at time 0.

@@ -1,7 +1,13 @@
 //! A limiter's side of a backend that answers later and may fail.
 
+mod prefetch;
+
+use std::sync::Weak;
 use std::time::Duration;
 
+use prefetch::Reported;
+
+use super::Shared;
 use super::fallback::Fallback;
 use super::observer::Observer;
 use crate::backend::MemoryCounters;
@@ -17,6 +23,9 @@ pub(super) struct Remote {
     pub(super) counters: RemoteCounters,
     on_failure: OnFailure,
     repeat_denials_for: Micros,
+    /// For the answers that no request waits for.
+    limiter: Weak<Shared>,
+    obstacles: Reported,
 }
 
 impl Remote {
@@ -24,24 +33,52 @@ impl Remote {
         counters: RemoteCounters,
         on_failure: OnFailure,
         cache_for: Duration,
+        limiter: Weak<Shared>,
     ) -> Self {
-        Self { counters, on_failure, repeat_denials_for: clock::micros(cache_for) }
+        let (repeat_denials_for, obstacles) = (clock::micros(cache_for), Reported::default());
+        Self { counters, on_failure, repeat_denials_for, limiter, obstacles }
     }
 
     pub(super) fn fallback<'a>(&'a self, memory: &'a MemoryCounters) -> Fallback<'a> {
         Fallback { default: self.on_failure, memory, remote: &self.counters }
     }
 
-    /// Adds the statuses and returns true, if the same checks were denied a moment ago.
+    /// Adds the statuses and returns true, if what this process knows is enough to answer the checks.
     pub(super) fn recall(&self, checks: &[Check<'_>], statuses: &mut Statuses) -> bool {
+        match any_is_to_prefetch(checks) {
+            true => self.recall_with_lots(checks, statuses),
+            false => self.recall_denial(checks, statuses),
+        }
+    }
+
+    /// The same, if the checks were denied a moment ago.
+    fn recall_denial(&self, checks: &[Check<'_>], statuses: &mut Statuses) -> bool {
         self.repeat_denials_for > 0
             && self.counters.recall(checks, self.repeat_denials_for, statuses)
+    }
+
+    /// Spends what lots can serve, and [asks](Self::ask) for the rest.
+    pub(super) async fn decide(
+        &self,
+        checks: &[Check<'_>],
+        asker: Asker,
+        puts_off: impl FnOnce(&[Answer]) -> bool,
+        memory: &MemoryCounters,
+        observer: &Observer,
+    ) -> Statuses {
+        match any_is_to_prefetch(checks) {
+            // The box keeps the future of other limits small.
+            true => {
+                Box::pin(self.decide_with_lots(checks, asker, puts_off, memory, observer)).await
+            }
+            false => self.ask(checks, asker, puts_off, memory, observer).await,
+        }
     }
 
     /// Asks the backend, and the failure policy for whatever that does not answer.
     ///
     /// If an answer is missing, `puts_off` may keep the policy out. The request is then refused.
-    pub(super) async fn decide(
+    async fn ask(
         &self,
         checks: &[Check<'_>],
         asker: Asker,
@@ -94,8 +131,12 @@ impl Remote {
         &self,
         check: Check<'_>,
     ) -> impl Future<Output = Result<(), Error>> + Send + Sync + use<> {
-        let settled = self.counters.settle(check);
-        async { Ok(settled.await.map(drop)?) }
+        let is_settled = check.limit.is_to_prefetch() && self.counters.settle_in_lot(&check);
+        let settling = (!is_settled).then(|| self.counters.settle(check));
+        async {
+            let Some(settling) = settling else { return Ok(()) };
+            Ok(settling.await.map(drop)?)
+        }
     }
 
     /// The backend's own answer to a peek, or the reason why there is none.
@@ -108,8 +149,17 @@ impl Remote {
 
     /// Carries out a check for which no policy can stand in.
     pub(super) async fn write(&self, check: Check<'_>) -> Result<(), Error> {
-        Ok(self.counters.decide(&[check], Asker::default()).await.remove(0).map(drop)?)
+        self.counters.give_up_lots(check.counter());
+        let answer = self.counters.decide(&[check], Asker::default()).await.remove(0);
+        // A lot may have been charged meanwhile, just ahead of the write.
+        self.counters.give_up_lots(check.counter());
+        Ok(answer.map(drop)?)
     }
+}
+
+#[inline]
+fn any_is_to_prefetch(checks: &[Check<'_>]) -> bool {
+    checks.iter().any(|check| check.limit.is_to_prefetch())
 }
 
 /// The fallback counts units in flight that the backend has admitted, as the lease does those that the
