@@ -18,7 +18,8 @@ use crate::quota::Algorithm;
 
 /// Far fewer than there are handles, even if every counter is in one shard.
 const MAX_KEYS: usize = 1 << 29;
-/// Every so many requests, a shard's caller sweeps another shard, which traffic may have left.
+/// Once in this many requests to a shard, the caller sweeps a random shard. That clears shards which get
+/// no traffic.
 const REQUESTS_PER_SWEEP: usize = 256;
 const SLOTS_PER_SWEEP: usize = 32;
 /// The most logs that one request trims, unless a single shard has more.
@@ -39,7 +40,8 @@ pub(crate) struct MemoryCounters {
 struct Trim {
     shard: usize,
     at: Micros,
-    /// How long until the next, so that logs which are full of live entries cost little time.
+    /// How long to wait before the next search, so that logs which are full of live entries cost little
+    /// time.
     rest: Micros,
 }
 
@@ -59,7 +61,8 @@ impl MemoryCounters {
         }
     }
 
-    /// A fallback keeps to the steady clock, since what it admits is dated by that to be carried over.
+    /// A fallback counts even calendars by the steady clock. What it admits is dated by that clock, to be
+    /// charged to the backend later.
     pub(crate) fn into_fallback(self) -> Self {
         Self { is_fallback: true, ..self }
     }
@@ -116,7 +119,8 @@ impl MemoryCounters {
         let (now, is_sweep_due) = {
             let mut higher = HigherShards::default();
             let lowest = &mut *shards.lock_for(checks, &mut higher);
-            // Under the locks, or a missing counter might have been swept at a later time than this.
+            // The clock is read under the locks. Otherwise another thread could sweep a counter away at a
+            // later time, and this request would find it empty too soon.
             let (now, is_system_time) = (self.now(), self.clock.is_system());
             let mut step = Step { budget, now, is_system_time, is_judged: false, others_fit: true };
 
@@ -170,7 +174,7 @@ impl MemoryCounters {
     #[inline(never)]
     fn make_room_for(&self, newcomer: Newcomer, now: Now) {
         self.count_against_cap(newcomer, now);
-        // Here, since the recorder is the application's code, and must not run under a shard's lock.
+        // Evictions are reported here, with no lock held, since the recorder is the application's code.
         #[cfg(feature = "metrics")]
         if let evictions @ 1.. = self.budget.take_unreported_evictions() {
             metrics::counter!(crate::metric::EVICTIONS).increment(evictions);
@@ -213,11 +217,11 @@ impl MemoryCounters {
                 break;
             }
         }
-        // A microsecond for each log is some thirty times what trimming it took.
+        // Resting a microsecond for each log keeps trimming to about a thirtieth of the time.
         (last.at, last.rest) = (now, work as Micros);
     }
 
-    /// It only tries the lock, so that a request never waits for a shard that is not its own.
+    /// Skips a shard that is locked, so that a request never waits for a shard that is not its own.
     #[cold]
     fn sweep_some_shard(&self, now: Now) {
         if let Some(mut shard) = self.shards.try_lock(fastrand::usize(..self.shards.len())) {

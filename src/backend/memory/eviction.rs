@@ -10,10 +10,10 @@ use crate::counter::Worth;
 
 /// How many neighbours compete.
 const SAMPLE: usize = 16;
-/// How many compete while the one that would go is spent.
+/// How many compete if the best choice so far is a spent counter, which is one that refuses its key.
 const WIDE_SAMPLE: usize = 256;
-/// A spent counter gives way only to one that is worth this many times as much. Under one quota the
-/// newer counter is always worth a little more, and it may be a flood's.
+/// A spent counter is evicted only for one that is worth this many times as much. Between two spent
+/// counters of one quota, the newer is always worth a little more, and it may belong to a flood.
 const FAR_MORE: f32 = 16.0;
 
 #[derive(Clone, Copy)]

@@ -15,7 +15,7 @@ const SPARE_ENTRIES: usize = 64;
 #[derive(Debug, Default)]
 pub(super) struct Holds {
     counts: HashMap<Fingerprint, Count, foldhash::fast::RandomState>,
-    /// It wraps.
+    /// The generation that the newest entry got. It wraps.
     last_generation: u32,
 }
 

@@ -2,14 +2,14 @@
 
 use std::ops::{Index, IndexMut};
 
-/// It has room for every counter of a backend, so a shard never runs out of handles. It is packed so
-/// that a slot can hold one beside a tag.
+/// A value's index in its pool. There are enough for every counter of a backend, so a shard never runs
+/// out. The type is packed so that a slot can hold one beside a tag.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(Rust, packed)]
 pub(super) struct Handle(pub(super) u32);
 
-/// Unlike the `slab` crate's, it adds no tag to a value and does not double, which together would
-/// cost a key with a receipt a third more.
+/// The `slab` crate adds a tag to each value and grows by doubling, which together would make a key with a
+/// receipt a third larger.
 #[derive(Debug)]
 pub(super) struct Pool<T> {
     values: Vec<T>,
@@ -29,7 +29,8 @@ impl<T> Pool<T> {
         Handle(u32::try_from(self.values.len() - 1).expect("the cap on counters is far lower"))
     }
 
-    /// The value stays until its handle is used again, so empty one that holds memory first.
+    /// Frees the handle. The value is not dropped until the handle is used again, so empty it first if it
+    /// holds memory.
     pub(super) fn remove(&mut self, handle: Handle) {
         self.free.push(handle);
         if self.free.len() == self.values.len() {

@@ -10,12 +10,13 @@ use crate::identity::Fingerprint;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Newcomer {
     pub(super) counter: Fingerprint,
-    /// Set if it is on probation. It tells this counter from a later one of the same key.
+    /// Set if the counter is on probation. The mark tells this counter from a later one of the same key.
     pub(super) mark: Option<NonZeroU8>,
 }
 
 impl Newcomer {
-    /// While the table has plenty of room, a counter outlives enough insertions unprotected.
+    /// Only a nearly full table needs probation. With plenty of room, nothing is evicted until enough
+    /// newer counters have come.
     pub(super) fn new(counter: Fingerprint, budget: &Budget) -> Self {
         let mark = budget.is_nearly_full().then(|| fastrand::u8(1..));
         Self { counter, mark: mark.and_then(NonZeroU8::new) }
@@ -27,9 +28,10 @@ impl Newcomer {
 pub(super) struct Probation(VecDeque<Newcomer>);
 
 impl Probation {
-    /// Adds a newcomer, and returns the one whose probation that ends.
+    /// Adds a newcomer. If the queue was full, this returns the oldest, whose probation is over.
     pub(super) fn push(&mut self, newcomer: Newcomer, length: usize) -> Option<Newcomer> {
-        // All at once, since copying a long queue to grow it would stall a request.
+        // The queue gets all of its room at once, since copying a long one to grow it would stall a
+        // request.
         self.0.reserve_exact(length - self.0.len());
         let oldest = if self.0.len() == length { self.0.pop_front() } else { None };
         self.0.push_back(newcomer);

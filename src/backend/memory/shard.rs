@@ -14,10 +14,11 @@ use crate::counter::{Check, Effect, InFlight, Op, Share, Status};
 /// The counters that a request has stored. Each must be counted against the cap, once no lock is held.
 pub(super) type Newcomers = Option<SmallVec<[Newcomer; 4]>>;
 
-/// Slots that hold several counters, so that expired ones leave faster than new ones arrive.
+/// Each insertion sweeps enough slots to meet several counters, so that expired ones leave faster than new
+/// ones arrive.
 const SLOTS_SWEPT_PER_INSERT: usize = 6;
 
-/// In this order, so that all that a check writes here shares a cache line with the lock.
+/// The fields stay in this order, so that all that a check writes here shares a cache line with the lock.
 #[derive(Debug, Default)]
 #[repr(C)]
 pub(super) struct Shard {
@@ -106,7 +107,8 @@ impl Shard {
         status.answer_in_flight(status.fits, InFlight { wait_millis, ..usage });
     }
 
-    /// Sets the check's counter to a share of another. Returns it if it is new.
+    /// Sets the check's counter to this replica's share of a remote one. Returns a newcomer if the counter
+    /// had to be added.
     pub(super) fn remember(
         &mut self,
         check: &Check<'_>,

@@ -12,7 +12,8 @@ use crate::identity::Fingerprint;
 pub(super) struct Slot {
     /// The fingerprint's first word, which also says where in the table the slot belongs.
     pub(super) hash: u64,
-    /// More of the fingerprint. The rest of it stands for the key alone, and chose the shard.
+    /// Sixteen more bits of the fingerprint. Its remaining bits depend only on the key, and chose the
+    /// shard.
     pub(super) check_bits: u16,
     pub(super) written: Micros,
     /// The low half of the [packed](super::packed::Packed) usage, or a log's handle.
@@ -70,8 +71,8 @@ pub(super) struct Extension {
 impl Extension {
     #[inline]
     pub(super) fn is_needed(&self) -> bool {
-        // A total that passes 2^52 voids receipts. A large one is kept, so that it does so at the
-        // same charge as on Redis.
+        // A bucket voids its receipts when its total passes 2^52. A large total is kept even with no
+        // receipt, so that this happens at the same charge as on Redis.
         let is_total_large = self.total > u32::MAX.into();
         self.high_word != 0 || self.locked_until != 0 || self.generation != 0 || is_total_large
     }

@@ -53,7 +53,7 @@ pub(super) struct Account {
     pub(super) key: Key,
     /// The units that are held or asked for.
     live: u128,
-    /// Those that are asked for.
+    /// The part of `live` that is asked for and not yet answered.
     asking: u128,
     /// Grants from before this are of an earlier account, or from before a reset.
     pub(super) first_epoch: u64,
@@ -65,8 +65,8 @@ pub(super) struct Account {
     is_in_doubt: bool,
     /// Whether the backend may have an entry.
     is_stored: bool,
-    /// That of the first [`last_lease`](Self::last_lease) since anything was taken. On a slow backend,
-    /// another may be sent before each one lands.
+    /// The epoch of the first [`last_lease`](Self::last_lease) that was sent since anything was taken. On
+    /// a slow backend, a second may be sent before the first has landed.
     ending_epoch: Option<u64>,
     /// Since when nothing has been held, and only ending the lease is left to do.
     pub(super) ending_since: Option<Instant>,
@@ -105,8 +105,8 @@ impl Account {
         self.is_idle() && !self.is_stored
     }
 
-    /// Whether there may be anything to renew. A first take has made no entry if it is denied, and one
-    /// whose answer has lain unread for `too_long` may have.
+    /// Whether the backend may have an entry to renew. A first take that is still unanswered counts only
+    /// once it has been out for `too_long`, since it may have been granted and its answer left unread.
     pub(super) fn may_have_entry(&self, too_long: Duration) -> bool {
         self.is_stored || self.epoch_began.elapsed() >= too_long
     }
@@ -132,7 +132,8 @@ impl Account {
         Lease { holder, length, epoch: self.epoch, taken, released }
     }
 
-    /// Ends an idle account's lease. It has an epoch to itself, so that it cannot undo a later take.
+    /// The message that ends an idle account's lease. It has an epoch to itself, so that it cannot undo a
+    /// later take if it arrives late.
     pub(super) fn last_lease(&mut self, holder: u64, length: Micros, epochs: &mut Epochs) -> Lease {
         let last = Lease { holder, length, epoch: epochs.next(), ..Lease::default() };
         self.ending_epoch.get_or_insert(last.epoch);

@@ -12,8 +12,9 @@ use crate::identity::Fingerprint;
 /// Past this many accounts, a lease that could not be ended is left to run out. All other accounts
 /// belong to a request that is running.
 const MAX_ENDING: usize = 100_000;
-/// A take or a renewal that was given up may still be on its way. For this long after one, an ended
-/// lease leaves an empty entry on the backend, whose later epoch makes it count for nothing.
+/// A take or a renewal that timed out may still reach the backend. For this long after such a time-out, a
+/// lease that ends leaves an empty entry there. The entry has a later epoch, so the late message counts
+/// for nothing.
 const FENCE: Duration = Duration::from_secs(10);
 /// An empty ledger keeps this much room.
 const SPARE_ACCOUNTS: usize = 1_024;
@@ -24,7 +25,7 @@ pub(super) struct Ledger {
     holder: u64,
     epochs: Epochs,
     accounts: HashMap<Fingerprint, Account, foldhash::fast::RandomState>,
-    /// Accounts with news. They go before the renewals.
+    /// Accounts that have changed since the backend last heard. They are sent before the renewals.
     due: VecDeque<Fingerprint>,
     /// What is left of a round of renewals, and the accounts that are being tried again.
     renewals: VecDeque<Fingerprint>,
@@ -109,7 +110,7 @@ impl Ledger {
 
     /// Lists the accounts for renewal, in a round that comes `every` so often.
     pub(super) fn begin_renewals(&mut self, every: Duration) {
-        // Starting over would never reach the end of a round that is slow.
+        // A round that is still going is not restarted, or a slow one would never reach its last accounts.
         if self.renewals.is_empty() {
             self.renewals = self.oldest_first(|account| account.may_have_entry(every)).into();
         }

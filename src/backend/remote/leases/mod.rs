@@ -57,7 +57,8 @@ impl<'a> LeasedChecks<'a> {
         let lease =
             |check: &Check<'_>| check.quota().is_in_flight().then(|| ledger.ask(check, length));
         let leases = checks.iter().map(lease).collect();
-        // From now, since a caller may leave its answer unread for longer than a lease.
+        // Renewals start as the take is sent, since a caller may leave its answer unread for longer than a
+        // lease.
         remote.attend_to(ledger);
         Self { remote, checks, leases }
     }
@@ -79,7 +80,8 @@ impl<'a> LeasedChecks<'a> {
             let is_held = is_admitted && status.fits;
             let answer = match &answers[index] {
                 Ok(status) => Some(status.in_flight()),
-                // It took nothing there and holds nothing here, just as if it had been denied.
+                // The take never reached the backend and the fallback holds nothing for it, just as if it
+                // had been denied.
                 Err(failure) if !failure.may_have_run() && !is_held => Some(InFlight::default()),
                 Err(_) => None,
             };

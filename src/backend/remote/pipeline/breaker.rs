@@ -17,13 +17,13 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct Breaker {
     state: State,
     failures_in_a_row: u32,
-    /// A replica or a full server still answers reads, and fails only what writes.
+    /// Only a write resets this count, since a standby or a full server still answers reads.
     failures_since_write: u32,
 }
 
 enum State {
     Connected,
-    /// It connects again when there is work.
+    /// The connection is made again when there is work.
     Disconnected,
     Connecting(BoxFuture<'static, Result<(), Error>>),
     /// At the start, and in an outage.
@@ -40,7 +40,7 @@ enum State {
 pub(super) enum Attempt {
     Connected,
     ConnectionFailed(Error),
-    /// With the probe's round trip.
+    /// A probe succeeded, and took this round trip.
     Proved(Duration),
     ProbeFailed(Error),
 }
@@ -132,9 +132,11 @@ impl Breaker {
         }
     }
 
-    /// Any failure may mean that the address now leads elsewhere, so the connection is replaced.
-    /// Returns whether this makes an outage. Where reads were answered in between, a probe decides
-    /// that, since a backend that denies every request writes nothing, however well it is.
+    /// Notes a failed call, and returns whether it begins an outage. The connection is replaced, since any
+    /// failure may mean that the address now leads elsewhere.
+    ///
+    /// If reads were answered between the failures, a probe decides whether this is an outage. A sound
+    /// backend that denies every request writes nothing, so its count of failures would never be reset.
     pub(super) fn record_failure(&mut self) -> bool {
         self.record_disconnection();
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);

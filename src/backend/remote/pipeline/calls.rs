@@ -17,7 +17,7 @@ use crate::clock::Instant;
 /// of a connection that closes, settlements among them.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// `None` if no reply ever came.
+/// How a call ended: `None` if no reply ever came.
 pub(super) type Ending = Option<Result<Reply, Disconnected>>;
 
 pub(super) struct Calls {
@@ -34,7 +34,8 @@ pub(super) struct Call {
     pub(super) checks: usize,
     /// The checks that were unanswered already.
     pub(super) ahead: usize,
-    /// Its connection has been given up, so it takes no room and says nothing of the partition.
+    /// Whether the call's connection has been given up. Such a call takes no room under the send cap, and
+    /// its end tells nothing of the partition's health.
     pub(super) is_abandoned: bool,
     /// When the first of its callers must be told.
     expires: Option<Instant>,
@@ -126,7 +127,8 @@ impl Calls {
     }
 }
 
-/// A settlement may queue for any time.
+/// When a caller's deadline began. A settlement may queue for any time, so its deadline begins only as it
+/// is sent.
 fn waiting_since(caller: &Caller, sent: Instant) -> Instant {
     match caller.kind {
         JobKind::Decision | JobKind::Turn => caller.submitted,

@@ -31,7 +31,8 @@ pub(super) enum JobKind {
     Settlement {
         /// How many were merged into this one, itself included.
         count: u64,
-        /// False if it undoes a part of a denied request, which leaves that denial true.
+        /// Whether cached denials of the counter become stale. They do not if this only undoes a part of a
+        /// denied request.
         voids_denials: bool,
     },
 }
@@ -103,8 +104,8 @@ impl Job {
         self.caller.has_left() && !self.is_charge()
     }
 
-    /// Ends a job that was sent. Returns the refunds that are due if its caller has left, or has
-    /// given it up to ask again.
+    /// Ends a job that was sent. If its caller has left, or has stopped waiting in order to ask again,
+    /// this returns the refunds of what the job charged.
     #[must_use]
     pub(super) fn finish(mut self, answers: Answers, records: &Records) -> Vec<Job> {
         let settlements = match self.caller.kind {
@@ -132,8 +133,8 @@ impl Job {
         refunds.map(|refund| self.followed_by(refund)).collect()
     }
 
-    /// Ends a job that was never sent. A charge comes back as a settlement, to be sent when the backend
-    /// can take it, unless the settlements' own queue has refused it.
+    /// Ends a job that was never sent. An unconditional charge is returned as a settlement, to be sent
+    /// when the backend can take it. It is not returned if the queue of settlements is what refused it.
     #[must_use]
     pub(super) fn refuse(mut self, failure: &Failure, records: &Records) -> Option<Job> {
         let kept = match self.caller.kind {
@@ -154,8 +155,8 @@ impl Job {
         kept
     }
 
-    /// Tells the caller of a charge that it has not landed, and lets it wait out an outage, in which it
-    /// holds up no flush.
+    /// Tells the caller that its charge has not landed, and keeps the charge until the outage ends. No
+    /// flush waits for a parked charge.
     pub(super) fn park(&mut self, failure: &Failure) {
         self.caller.fail(failure);
         self.caller.flush_guard = None;

@@ -38,7 +38,7 @@ use crate::error::Error;
 pub(crate) struct Pipeline<D> {
     /// For the tasks that outlive a caller.
     this: Weak<Self>,
-    /// The process that made it. In a fork of that, no worker runs.
+    /// The id of the process that made the pipeline. A fork of that process has no workers.
     process: u32,
     has_noticed_fork: AtomicBool,
     driver: Arc<D>,
@@ -104,7 +104,7 @@ impl<D: Driver> Pipeline<D> {
             self.driver
         ));
         if !self.has_noticed_fork.swap(true, SeqCst) {
-            // Here, since its reporter has no thread either.
+            // A forked process logs this itself, since it has no reporter thread either.
             tracing::warn!(target: "tower_quota", %error, "a backend is out of use, and the failure policy decides");
         }
         Err(error)
@@ -119,7 +119,7 @@ impl<D: Driver> Pipeline<D> {
         settling
     }
 
-    /// The bare round trip to the slowest partition.
+    /// The round trip to the slowest partition, when nothing waits there.
     fn round_trip(&self) -> Duration {
         self.queues.load().iter().map(|queue| queue.state().round_trip).max().unwrap_or_default()
     }

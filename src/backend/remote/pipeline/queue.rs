@@ -21,10 +21,11 @@ pub(super) struct Queue {
 #[derive(Default)]
 pub(super) struct Contents {
     decisions: Decisions,
-    /// Waiters have time, so their decisions get only a share of the backend.
+    /// The decisions of waiters whose turn it is. Waiters can afford a delay, so these get only a share of
+    /// each batch.
     turns: Decisions,
     settlements: Settlements,
-    /// While there is one, only charges wait here.
+    /// The cause of the present outage, if there is one. Only charges stay queued through it.
     pub(super) outage: Option<Error>,
     /// The flushes that wait for a probe to begin.
     pub(super) probe_askers: Vec<oneshot::Sender<()>>,
@@ -32,7 +33,7 @@ pub(super) struct Contents {
     pub(super) round_trip: Duration,
     /// Whether the backend's last handle is gone.
     pub(super) is_closed: bool,
-    /// The worker, and the length at which it has something to do.
+    /// The worker's waker, and the length of the queue at which to wake it.
     sleeper: Option<(Waker, usize)>,
 }
 
@@ -45,15 +46,15 @@ impl Queue {
         Self { max_decisions, state: Mutex::default() }
     }
 
-    /// Queues the job, or refuses it. For a settlement, `settling` is its answer, and is replaced if
-    /// it joins another.
+    /// Queues the job, or refuses it. For a settlement, `settling` is the future of its answer. If the
+    /// settlement is merged into an earlier one, that future is replaced with the earlier one's.
     pub(super) fn push(&self, mut job: Job, settling: Option<&mut Settling>, records: &Records) {
         let mut state = self.state();
         let is_settlement = matches!(job.caller.kind, JobKind::Settlement { .. });
         let failure = match state.outage.clone().map(Failure::OutOfUse) {
             Some(failure) if !(is_settlement && job.is_charge()) => failure,
             outage if is_settlement => {
-                // Its caller has only just made it, so this wakes nobody under the lock.
+                // The job's caller is not yet waiting on it, so this wakes nobody while the lock is held.
                 outage.iter().for_each(|failure| job.park(failure));
                 match (state.settlements.merge(&job), settling) {
                     (Some(Some(merged)), Some(settling)) if outage.is_none() => {
@@ -79,7 +80,7 @@ impl Queue {
         self.refuse([job], &failure, records);
     }
 
-    /// Ends when a probe that begins after this has, or at once unless the partition is out of use.
+    /// Resolves when the next probe to begin has ended. If the partition is in use, it resolves at once.
     pub(super) fn next_probe(&self) -> oneshot::Receiver<()> {
         let (asker, ended) = oneshot::channel();
         let mut state = self.state();
@@ -113,7 +114,8 @@ impl Queue {
         Poll::Pending
     }
 
-    /// Has the worker look at its deadlines again, for a job that is older than it was pushed.
+    /// Has the worker look at its deadlines again. A later part of a request needs this, since its
+    /// deadline began before it was queued.
     pub(super) fn wake(&self) {
         let sleeper = self.state().sleeper.take();
         sleeper.into_iter().for_each(|(worker, _)| worker.wake());
@@ -174,8 +176,10 @@ impl Contents {
         std::iter::from_fn(|| self.settlements.pop_front()).collect()
     }
 
-    /// Takes jobs in the order they came, until they hold `size` checks. Once a decision was
-    /// submitted before `overdue`, settlements ahead of it get only half of a batch.
+    /// Takes jobs in the order they came, until they hold `size` checks.
+    ///
+    /// If some decision was submitted before `overdue`, settlements get only half of the batch, even if
+    /// they came first. Waiters' turns get at least a quarter of the batch, and at most half.
     ///
     /// Waiters' turns get a quarter of it whatever else waits, and never more than half.
     pub(super) fn take_batch(&mut self, size: usize, overdue: Option<Instant>) -> Vec<Job> {
@@ -236,7 +240,7 @@ impl Decisions {
         }
     }
 
-    /// It drops those whose callers have left.
+    /// Takes the oldest job, and drops any before it whose caller has left.
     fn pop(&mut self) -> Option<Job> {
         std::iter::from_fn(|| self.0.pop_front()).find(|job| !job.is_withdrawn())
     }

@@ -1,9 +1,14 @@
-//! How much may be unanswered: enough to fill the way to the backend and back, and so little more that
-//! the excess of an overload waits here, where it can be shed, and not in the backend.
+//! How many checks may be sent and not yet answered. The cap must fill the way to the backend and back. It
+//! should be little more than that, so that the excess of an overload waits in this process, where it can
+//! be shed, and not in the backend.
 //!
-//! The spare time is the deadline less the bare round trip. The cap grows while replies are late
-//! by less than an eighth of that. If they stay late by more than a quarter, they show how fast the
-//! backend works, and the cap is cut to what it can do in time.
+//! The *bare* round trip is that of a call when nothing waits in the backend. The *spare* time is the
+//! deadline minus the bare round trip, and a reply is *late* by however much longer than bare it takes.
+//!
+//! The cap grows while replies are late by less than an eighth of the spare time. If they stay late by
+//! more than a quarter, they show how fast the backend works, and the cap is cut to what it can do in
+//! time. With a deadline of 200 ms and a bare round trip of 40 ms, the cap grows on replies under 60 ms
+//! and is cut on those over 80 ms.
 
 use std::time::Duration;
 
@@ -17,7 +22,8 @@ const MAX_SERIAL_BATCH: usize = 2_048;
 /// One small call at a time.
 const MIN_SIZE: usize = 16;
 const MAX_SIZE: usize = 1 << 15;
-/// More would cost the backend more, and save each request little of a round trip.
+/// The most batches that are not full to send in one round trip. More would cost the backend more, and
+/// save each request very little time.
 const SMALL_CALLS_AT_ONCE: u32 = 16;
 const TIMER_TICK: Duration = Duration::from_millis(1);
 /// What a check is taken to cost the backend, until replies show otherwise.
@@ -31,7 +37,7 @@ pub(super) struct SendCap {
     /// The round trip when nothing waits in the backend.
     bare_round_trip: Duration,
     latest_round_trip: Duration,
-    /// For a serial cap, that of the very last reply.
+    /// The round trip of the last reply alone. Only a serial backend uses it.
     previous_round_trip: Duration,
     /// Since when every reply has been late.
     late_since: Option<Instant>,
@@ -47,8 +53,8 @@ pub(super) struct Sample {
     pub(super) demand: usize,
 }
 
-/// What is on the way, and two batches: the backend runs one while this process answers the last and
-/// gathers the next.
+/// Enough checks for one round trip, plus two batches: the backend runs one while this process answers the
+/// last and gathers the next.
 pub(super) fn initial_size(round_trip: Duration) -> usize {
     let on_the_way = round_trip.as_micros() / ASSUMED_MICROS_PER_CHECK;
     (2 * MAX_BATCH + on_the_way as usize).min(MAX_SIZE)
@@ -131,8 +137,8 @@ impl SendCap {
         }
     }
 
-    /// Here a reply's time is that of its own batch, and bounds the next to what would be in time. A
-    /// full one that is prompt doubles it, so a pause costs only a few batches.
+    /// A serial backend's reply takes as long as its own batch did, which shows how large the next may be.
+    /// A full batch that is answered promptly doubles the cap, so a pause costs only a few small batches.
     fn learn_serial(&mut self, Sample { round_trip, checks, demand, .. }: Sample) {
         // It takes two slow replies to show that the next will be slow too.
         self.latest_round_trip = round_trip.min(self.previous_round_trip);
@@ -159,7 +165,8 @@ impl SendCap {
         Sample { round_trip, checks, ahead, demand }: Sample,
         now: Instant,
     ) {
-        // Only a small call on an empty line shows that the backend has moved further away.
+        // A slow reply shows that the backend has moved further away only if the call was small and
+        // nothing was ahead of it.
         if round_trip < self.bare_round_trip || (ahead == 0 && checks <= MIN_SIZE) {
             self.set_bare_round_trip(round_trip);
         }

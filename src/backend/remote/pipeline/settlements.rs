@@ -12,7 +12,7 @@ const CAPACITY: usize = 100_000;
 
 #[derive(Default)]
 pub(super) struct Settlements {
-    /// They go first, since a lease that runs out frees a slot that is in use.
+    /// Renewals of leases go first, since a lease that runs out frees units that are still in use.
     renewals: VecDeque<Job>,
     jobs: VecDeque<Job>,
     /// Jobs are numbered in order, and this is the number of the first. It wraps.
@@ -27,7 +27,7 @@ impl Settlements {
         self.renewals.len() + self.jobs.len()
     }
 
-    /// It leaves out the leases, which the ledger keeps.
+    /// How many settlements wait, without the renewals of leases.
     pub(super) fn backlog(&self) -> usize {
         self.jobs.len()
     }
@@ -43,7 +43,8 @@ impl Settlements {
     /// Adds a charge to one that waits for the same counter, if no refund has come between them.
     /// Refunds are never merged, since each gives back only what its own charge still holds.
     ///
-    /// Without the waiting one's answer to pass on, only a charge that nobody waits for can join it.
+    /// If the waiting charge has already answered its caller, only a charge that nobody waits for can join
+    /// it.
     pub(super) fn merge(&mut self, charge: &Job) -> Option<Option<Settling>> {
         let more = charge.is_charge().then(|| charge.request[0].as_check())?;
         let (number, settling) = self.last_charges.get(&more.counter())?;

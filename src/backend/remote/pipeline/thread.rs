@@ -32,7 +32,8 @@ pub(crate) fn reporter() -> Reporter {
     threads().map(|threads| threads.reporter.clone()).unwrap_or_default()
 }
 
-/// Starts them at the first call in each process. A forked one has only its parent's handles.
+/// Starts the threads at the first call in each process. A forked process inherits its parent's handles,
+/// but not the threads.
 fn threads() -> Result<&'static Threads, Error> {
     static RUNNING: Mutex<Option<&Threads>> = Mutex::new(None);
     let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);

@@ -22,7 +22,8 @@ impl<D: Driver> Transport for Pipeline<D> {
         let (job, pending) = Job::decision(checks, asker, Instant::now(), &self.records);
         match self.driver.sharing().filter(|sharing| !sharing.holds_for(checks)) {
             None => self.submit(job, None),
-            // As a task, so that the parts are given back even if the caller leaves between them.
+            // The parts are asked in a task of their own, so that they are given back even if the caller
+            // leaves between them.
             Some(sharing) => {
                 let this = self.this.upgrade().expect("the caller holds a handle");
                 self.spawn(this.decide_in_parts(job, sharing).boxed());
@@ -35,7 +36,8 @@ impl<D: Driver> Transport for Pipeline<D> {
         self.push_settlement(check, true)
     }
 
-    /// A replica that reports itself unready gets no traffic, so asking must be enough to connect.
+    /// Asking starts the connection. A replica that reports itself unready gets no requests, so nothing
+    /// else would.
     fn outage(&self) -> Option<Error> {
         self.check_process().err().or_else(|| {
             self.start_workers(self.driver.partitions(), |_| None);
@@ -61,7 +63,7 @@ impl<D: Driver> Transport for Pipeline<D> {
         Ok(recovery)
     }
 
-    /// It leaves half of a queue to other callers.
+    /// One caller is told to use half of a queue, which leaves the rest to others.
     fn useful_concurrency(&self) -> usize {
         let half_a_queue = self.driver.settings().queue_length.div_ceil(2);
         super::send_cap::initial_size(self.round_trip()).min(half_a_queue)

@@ -50,7 +50,7 @@ enum Gathering {
 }
 
 impl<D: Driver> Worker<D> {
-    /// Without the round trip of a probe, it begins with one.
+    /// A worker that is given no round trip from an earlier probe begins with a probe.
     pub(super) fn new(
         driver: Arc<D>,
         partition: usize,
@@ -80,9 +80,9 @@ impl<D: Driver> Worker<D> {
         let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
         while !self.is_done() {
             poll_fn(|cx| self.poll_anything_to_do(cx, timer.as_mut())).await;
-            // The sockets are read between this look and acting on it. So a reply that came while this
-            // process was paused is not taken for silence, and a connection that closed before a job
-            // came is known to be closed.
+            // The task yields between noting these and acting on them, which lets the runtime read the
+            // sockets. So a reply that came while this process was paused is not taken for silence, and a
+            // connection that closed before a job came is known to be closed.
             let (now, has_jobs) = (Instant::now(), self.queue.state().len() > 0);
             tokio::task::yield_now().await;
             poll_fn(|cx| {
@@ -178,7 +178,7 @@ impl<D: Driver> Worker<D> {
         if !self.breaker.is_attempting() {
             self.probe_askers.clear();
         }
-        // What goes with the next batch or two is no backlog.
+        // Settlements that will go with the next batch or two do not count as a backlog.
         let is_behind =
             self.queue.state().outage.is_some() || backlog > 2 * self.send_cap.batch_size();
         self.gauge.show(if is_behind { backlog } else { 0 });
