@@ -1,6 +1,6 @@
 use tower_quota::{Charge, Limiter, RedisBackend};
 
-use crate::drill::{DEADLINE, Drill};
+use crate::drill::Drill;
 use crate::support::{Cluster, Port, Relay, Server, documented_acl, limit, named, patient};
 
 fn key_on(cluster: &Cluster, node: usize) -> u32 {
@@ -78,10 +78,8 @@ async fn assert_healthy_shards_stay_on_redis(limiter: &Limiter, [dead, healthy]:
     let (wide, narrow) = (named("wide", "100000/366d fixed-window"), named("narrow", "1/day"));
     // Long enough for the dead shard to be probed twice.
     for used in 1..=250 {
-        let asked = std::time::Instant::now();
         let decision = limiter.check(&wide, healthy).await;
         assert_eq!((decision.is_fallback(), decision.outcomes()[0].used()), (false, used));
-        assert!(asked.elapsed() < DEADLINE);
         tokio::time::sleep(std::time::Duration::from_millis(10)).await;
     }
     for is_admitted in [true, false] {

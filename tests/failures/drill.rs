@@ -1,8 +1,9 @@
-//! Steady traffic, and what must hold of it through any fault.
+//! Steady traffic, and what must hold of it through any fault. The simulator checks how long things take.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::task::JoinSet;
 use tower_quota::{Charge, Limit, Limiter, RedisBuilder};
 
@@ -21,8 +22,6 @@ const HOT_QUOTA: usize = 5;
 struct Record {
     on_redis: usize,
     fallbacks: usize,
-    waited: usize,
-    slowest: Duration,
     hot_admitted: usize,
     /// The meter's charges that were reported as made on Redis.
     metered: u64,
@@ -77,6 +76,8 @@ impl Drill {
         self.pass(|record| record.fallbacks, 300).await;
         let error = self.limiter.health().last_error().expect("a degraded limiter").to_string();
         assert!(causes.iter().any(|cause| error.contains(cause)), "{error}");
+        let at_once = self.limiter.peek(&meter(), self.key).now_or_never();
+        assert!(at_once.is_some_and(|it| it.is_fallback()), "a request still waits for Redis");
     }
 
     pub(crate) async fn suffer_a_failure(&self) {
@@ -85,22 +86,18 @@ impl Drill {
 
     /// Call it as soon as Redis can serve. Returns how many decisions fell back in all.
     pub(crate) async fn finish(self) -> usize {
-        let repaired = Instant::now();
         let is_back =
             async || !self.limiter.charge(&named("write", "9/s"), self.key, 1).await.is_fallback();
         until("decisions are back on Redis", async || {
             is_back().await && !self.limiter.health().is_degraded()
         })
         .await;
-        assert!(repaired.elapsed() < Duration::from_secs(3), "back after {:?}", repaired.elapsed());
         self.pass(|record| record.on_redis, 60).await;
         self.stop.send_replace(true);
         self.clients.join_all().await;
 
         let counted = self.limiter.peek(&meter(), self.key).await.outcomes()[0].used();
         let record = self.record.lock().unwrap();
-        assert!(record.slowest < 2 * DEADLINE, "a request waited {:?}", record.slowest);
-        assert!(record.waited <= FIRST_FEW, "{} requests waited", record.waited);
         // Once on Redis, once in the fallback, and once more if Redis lost its data.
         assert!(record.hot_admitted <= 3 * HOT_QUOTA, "{} admitted", record.hot_admitted);
         assert!(self.limiter.health().keys_in_memory() <= FALLBACK_KEYS);
@@ -126,11 +123,8 @@ async fn client(
         let algorithm = ALGORITHMS[fastrand::usize(..ALGORITHMS.len())];
         let victim = named("victim", &format!("1000000/366d {algorithm}"));
         for limit in [&hot, &meter(), &one_off, &victim] {
-            let asked = Instant::now();
             let decision = limiter.check_all([Charge::new(limit, key)]).await;
-            let (waited, mut record) = (asked.elapsed(), record.lock().unwrap());
-            record.slowest = record.slowest.max(waited);
-            record.waited += usize::from(waited > DEADLINE * 3 / 4);
+            let mut record = record.lock().unwrap();
             *if decision.is_fallback() { &mut record.fallbacks } else { &mut record.on_redis } += 1;
             record.hot_admitted += usize::from(limit.name() == "hot" && decision.is_admitted());
             record.metered += u64::from(limit.name() == "meter" && !decision.is_fallback());

@@ -3,7 +3,7 @@
 mod connections;
 mod traffic;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use sqlx::{Connection, Executor, PgConnection};
@@ -111,20 +111,17 @@ directly_and_through_pgbouncer! {
 
         // The replica is made to wait for the row, is frozen, and is then given the row.
         let mut holder = PgConnection::connect(&site.server.url()).await.unwrap();
-        let mut held_since = Instant::now();
         until("it is frozen inside a transaction", async || {
             replica.signal("CONT");
             holder.execute("BEGIN; SELECT FROM tower_quota FOR UPDATE").await.unwrap();
             replica.get("/", &[]).await;
             replica.signal("STOP");
             holder.execute("COMMIT").await.unwrap();
-            held_since = Instant::now();
-            site.has_session("state = 'idle in transaction' AND query LIKE '%:q0:%'")
+            site.has_session("state = 'idle in transaction' AND query LIKE '%session_timeout = 1000;%:q0:%'")
         })
         .await;
 
         assert!(!other.check(&shared, "global").await.is_fallback());
-        assert!(held_since.elapsed() < Duration::from_secs(2), "held for {:?}", held_since.elapsed());
         assert!(site.server.log().contains("idle-in-transaction timeout"));
         replica.signal("CONT");
     }

@@ -1,8 +1,9 @@
 //! Steady traffic on Postgres, and what must hold of it through any fault.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tower_quota::{Limit, Limiter, PostgresBuilder};
@@ -20,8 +21,6 @@ const FIRST_FEW: u64 = 4 * CLIENTS;
 struct Record {
     on_postgres: u64,
     fallbacks: u64,
-    waited: u64,
-    slowest: Duration,
 }
 
 pub(super) struct Traffic {
@@ -65,6 +64,8 @@ impl Traffic {
         self.pass(|record| record.fallbacks, 300).await;
         let error = || self.limiter.health().last_error().expect("an outage").to_string();
         until(&format!("{:?} names {cause:?}", error()), async || error().contains(cause)).await;
+        let at_once = self.limiter.peek(&meter(), "ada").now_or_never();
+        assert!(at_once.is_some_and(|it| it.is_fallback()), "a request still waits for Postgres");
     }
 
     /// Call it once Postgres can serve, after one outage.
@@ -74,9 +75,7 @@ impl Traffic {
         self.clients.join_all().await;
 
         let counted = self.limiter.usage(&meter(), "ada").await.unwrap().used();
-        let Record { on_postgres, waited, slowest, .. } = *self.record.lock().unwrap();
-        assert!(slowest < 2 * DEADLINE, "a request waited {slowest:?}");
-        assert!(waited <= FIRST_FEW, "{waited} requests waited");
+        let on_postgres = self.record.lock().unwrap().on_postgres;
         // Every admitted charge is kept. Only one whose reply was lost may have counted without saying so.
         let possible = on_postgres..=on_postgres + FIRST_FEW;
         assert!(possible.contains(&counted), "{counted} counted for {on_postgres}");
@@ -85,12 +84,9 @@ impl Traffic {
 
 async fn client(limiter: Limiter, record: Arc<Mutex<Record>>, stop: watch::Receiver<bool>) {
     while !*stop.borrow() {
-        let asked = Instant::now();
         let is_fallback = limiter.check(&meter(), "ada").await.is_fallback();
         {
-            let (waited, mut record) = (asked.elapsed(), record.lock().unwrap());
-            record.slowest = record.slowest.max(waited);
-            record.waited += u64::from(waited > DEADLINE * 3 / 4);
+            let mut record = record.lock().unwrap();
             *if is_fallback { &mut record.fallbacks } else { &mut record.on_postgres } += 1;
         }
         tokio::time::sleep(Duration::from_millis(3)).await;
