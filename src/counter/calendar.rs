@@ -23,11 +23,13 @@ impl CalendarWindow {
         if at < end { Window { end, ..self.window } } else { quota.window_at(at) }
     }
 
-    /// The stored end, or the quota's exact end if the stored window lies within the one that runs to that.
+    /// The window's end. That is the stored one, unless the window is a guess that is now lengthened to
+    /// the quota's exact end.
     #[inline]
     fn end(&self, quota: &Quota) -> Micros {
         let Window { start, end } = self.window;
-        // This spares the calendar on all but a few checks. An empty window is that of a new counter.
+        // This test spares all but a few checks a look at the calendar. A new counter has an empty window,
+        // which is never lengthened.
         let may_be_short = quota.exact_end().is_some_and(|exact| start < end && end < exact);
         let last = if may_be_short { quota.last_window() } else { None };
         last.filter(|last| last.start <= start).map_or(end, |last| last.end)

@@ -125,7 +125,8 @@ impl<U: Chargeable> Counter<U> {
                 if take == 0 || (quota.limit == 0 && quota.algorithm == Algorithm::TokenBucket) {
                     return Effect::None;
                 }
-                // What a saturated counter drops, a refund of an earlier charge would free unfairly.
+                // A full counter drops the excess of this charge. Refunding an earlier charge would then
+                // free units that are still in use, so the earlier receipts are voided.
                 if need == 0 && self.usage.used(context).saturating_add(take) > quota.ceiling() {
                     self.generation = self.generation.wrapping_add(1);
                 }
@@ -146,7 +147,8 @@ impl<U: Chargeable> Counter<U> {
                 Effect::Lowered
             }
             Op::Pause { length } => {
-                // A pause is stored as a lockout is, so void the receipts that could lift one.
+                // A pause is stored in the same field as a lockout. Void the earlier receipts, or
+                // cancelling one would lift the pause.
                 if check.lockout() > 0 {
                     self.generation = self.generation.wrapping_add(1);
                 }

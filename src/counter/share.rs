@@ -25,13 +25,14 @@ pub(crate) trait Shareable: Chargeable {
 }
 
 impl Share {
-    /// The use, in parts of a unit, that leaves a replica its share of what is left after `used`. It
-    /// rounds so that the shares never add up to more.
+    /// How much to count as used here, so that this replica is left its share of what remains after
+    /// `used`. Amounts are in `parts` of a unit. It rounds so that the shares never add up to more than
+    /// remains.
     fn of(&self, used: u128, parts: u64, ours: &Quota) -> u128 {
         let replicas = u128::from(self.replicas);
         let rounded_up_by = u128::from(ours.capacity) * replicas - u128::from(self.quota.capacity);
         let used = used + product(self.owed, parts);
-        // A counter that is whole is as if unknown, so it gives the share that `local` does.
+        // An unused counter gives the same share as one that was never seen, which is rounded up.
         if used == 0 { 0 } else { (used + rounded_up_by * u128::from(parts)).div_ceil(replicas) }
     }
 
@@ -41,9 +42,10 @@ impl Share {
 }
 
 impl<U: Shareable> Counter<U> {
-    /// Its generation stays, so a receipt of the fallback's can still be settled.
+    /// The counter's generation stays, so a receipt that the fallback gave can still be settled.
     pub(crate) fn become_share(&mut self, share: &Share, quota: &Quota, now: Micros) {
-        // The answer's way here may have crossed the end of a window. Clocks further apart say nothing.
+        // A window may have ended while the answer was on its way, so the backend's time is brought
+        // forward to ours. That is skipped if the two clocks are far apart.
         let their_now =
             if now.abs_diff(share.now) < SECOND { now.max(share.now) } else { share.now };
         let (theirs, ours) =

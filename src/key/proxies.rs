@@ -231,8 +231,8 @@ impl Proxies {
         Ok(nearest.map(|address| Client { address, is_stand_in }))
     }
 
-    /// What to change, if it is a mistake that even the leftmost entry was trusted. It is none where
-    /// clients merely live in the proxies' own network.
+    /// The advice to log when even the leftmost entry was trusted. There is none for an ordinary range,
+    /// since clients may simply live in the proxies' own network.
     fn fix_for_excess(&self) -> Option<&'static str> {
         match &self.trust {
             _ if !self.syntax.is_appended() => None,

@@ -10,10 +10,11 @@ use crate::decision::Decision;
 use crate::limiter::Hold;
 use crate::response::{QuotaHeaders, Renderer, Reported, withhold_body};
 
-/// It waits in the response's future, which axum copies into a box, so all that is rare is boxed.
+/// This is kept in the response's future, which axum copies into a box. So whatever few requests need is
+/// boxed, to keep that copy small.
 pub(super) struct AfterResponse {
     pub(super) headers: QuotaHeaders,
-    /// The layer's, if it has hooks.
+    /// The layer's renderer, if that has hooks.
     renderer: Option<Arc<Renderer>>,
     extras: Option<Box<Extras>>,
     is_head_request: bool,
@@ -32,7 +33,7 @@ pub(super) struct Extras {
 /// A response whose head is final.
 pub(super) struct Finished<B> {
     pub(super) response: Response<B>,
-    /// To send in place of its own.
+    /// A body to send in place of the response's own.
     pub(super) new_body: Option<Bytes>,
     pub(super) hold: Option<Hold>,
 }

@@ -82,7 +82,8 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         };
         if watch.trailers.is_none() {
             let frame = ready!(body.as_mut().poll_frame(cx));
-            // Before the last frame goes out, so that the client's next request finds the unit free.
+            // The hold is released before the last frame goes out, so that the client's next request finds
+            // the units free.
             if body.is_end_stream() || !matches!(&frame, Some(Ok(frame)) if frame.is_data()) {
                 watch.hold = None;
             }

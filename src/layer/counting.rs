@@ -12,7 +12,7 @@ use crate::limiter::{Admission, Settlement};
 use crate::response::ResponseStatus;
 
 pub(super) struct Counted {
-    /// Among the decision's outcomes.
+    /// The rule's position among the decision's outcomes.
     index: usize,
     count: Count,
     meter_watch: Option<Arc<MeterWatch>>,
@@ -24,7 +24,8 @@ impl Counted {
     }
 }
 
-/// Dropped before a status is known, it leaves every request charged.
+/// The rules that wait for a response's status. If this is dropped before the status is known, the request
+/// stays charged.
 pub(super) struct Counting {
     admission: Admission,
     counted: Vec<Counted>,

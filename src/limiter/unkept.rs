@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
-// Tokio's, so that work which sleeps in a test's paused time is seen to take time.
+// Tokio's instant, so that work which sleeps in a test's paused time is seen to take time.
 use tokio::time::Instant;
 
 use crate::counter::Check;
@@ -14,7 +14,8 @@ use crate::identity::Name;
 /// Too short for any work that is worth a limit, and long enough to return from the call.
 const AT_ONCE: Duration = Duration::from_micros(20);
 const DROPPED_TO_WARN: u8 = 10;
-/// One is not enough, because a thread can be paused at any moment.
+/// How many admissions must be kept for longer before a limit is trusted. One is not enough, because a
+/// thread can be paused at any moment.
 const KEPT_TO_TRUST: u8 = 3;
 /// Limits that share a tally can hide each other's mistake, which is the price of having no lock.
 const TALLIES: usize = 256;

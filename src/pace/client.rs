@@ -15,18 +15,19 @@ use crate::limiter::Client;
 
 pub(super) struct InnerClient<'a, S, B> {
     clock: &'a Clock,
-    /// Only the call's own task locks it. The lock lets its wait and its watch both reach it.
+    /// Only the call's own task takes this lock. It is there because that task's wait and its watch both
+    /// need the state.
     state: Mutex<State<S>>,
     body: PhantomData<fn(B)>,
 }
 
 struct State<S> {
-    /// It is never polled, so it reserves nothing.
+    /// This instance is never polled, so it reserves no capacity.
     original: S,
     polled: Option<S>,
     is_ready: bool,
     busy_since: Option<Micros>,
-    /// How much more of its slowness can be added to the call's longest waits.
+    /// How much more time spent waiting for the service can be added to the call's longest waits.
     spare_time: Micros,
     error: Option<BoxError>,
 }

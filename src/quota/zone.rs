@@ -10,7 +10,8 @@ use crate::error::quoted;
 
 const MINUTES_IN_A_DAY: i16 = 24 * 60;
 
-/// Below a day's minutes, a fixed offset east of UTC. From there up, an index among the named zones.
+/// A number below 1,440 is a fixed offset, in minutes east of UTC. From 1,440 up it is an index among the
+/// named zones.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Zone(i16);
 

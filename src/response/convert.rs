@@ -82,7 +82,7 @@ impl From<Denial> for tonic::Status {
 /// tonic keeps a handler's status in the response, and the status keeps its source.
 #[cfg(feature = "tonic")]
 fn take_from_status(extensions: &mut Extensions) -> Option<Refusal> {
-    /// The status stays for other layers to read, so this says that it has been rendered.
+    /// Marks a gRPC status as rendered. The status itself stays in the response, for other layers to read.
     #[derive(Clone)]
     struct Restyled;
 

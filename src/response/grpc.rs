@@ -63,7 +63,8 @@ pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
     ContentType::of(headers).is_some()
 }
 
-/// How long a gRPC client will wait for its answer, if it says.
+/// How long a gRPC client will wait for its answer, if it says. A time-out of 0 is read as a microsecond,
+/// since a request that may not wait at all would pass the queue.
 ///
 /// It is never 0, since a request that may not wait at all would pass those who do.
 pub(crate) fn timeout(headers: &HeaderMap) -> Option<Micros> {

@@ -94,10 +94,11 @@ impl QuotaHeaders {
         }
     }
 
-    /// Adds them to an admitted request's response.
+    /// Adds the headers to an admitted request's response.
     ///
-    /// Single values from two sources would make no sense together. So those that are there already
-    /// all stay if they have no more remaining, or explain a refusal, and otherwise all go.
+    /// An inner layer or a handler may have set the single-valued headers already, and a mixture of its
+    /// values and ours would make no sense. So its values all stay if it has no more remaining than we
+    /// have, or if the response is its refusal. Otherwise ours replace them all.
     #[inline]
     pub(crate) fn add_to(&self, headers: &mut HeaderMap, is_refusal: bool) {
         if self.has_rules {
@@ -122,7 +123,8 @@ impl QuotaHeaders {
         self.append_lists(headers);
     }
 
-    /// Adds them to a denial's own response, where any that a hook has set describe the same denial.
+    /// Adds the headers to a denial's own response. Any that a hook has set stay, since they describe the
+    /// same denial.
     pub(super) fn add_missing_to(&self, headers: &mut HeaderMap) {
         if let Some(names) = self.names().filter(|_| self.has_rules) {
             self.for_each_value(names, |name, value| {
@@ -174,7 +176,8 @@ fn nearness(status: &Status) -> impl Ord + use<> {
     (status.verdict(), Reverse(requests_left), status.reset_after())
 }
 
-/// On a denial every rule gives the wait, since `Retry-After` must not come before a reset.
+/// On a denial every rule's reset is the request's wait, since the drafts forbid a `Retry-After` that is
+/// earlier than a reset.
 fn reset_seconds(status: &Status, wait: Option<Micros>) -> u64 {
     wait.map_or_else(|| status.reset_after().div_ceil(SECOND), retry_seconds)
 }

@@ -36,8 +36,8 @@ fn text(value: &str) -> HeaderValue {
     HeaderValue::from_str(value).unwrap_or(const { HeaderValue::from_static("") })
 }
 
-/// It has room for the five headers that a refusal gets and for a `Content-Length`, so that the map is
-/// allocated once.
+/// A response whose header map has room for the five headers of a refusal and for a `Content-Length`, so
+/// that it is allocated once.
 fn with_content_type(body: Bytes, content_type: HeaderValue) -> Response<Bytes> {
     let mut response = Response::new(body);
     *response.headers_mut() = HeaderMap::with_capacity(6);
