@@ -2,16 +2,20 @@
 //!
 //! `cargo run --example playground -- --help`
 
+#[path = "common/settings_file.rs"]
+mod settings_file;
 #[path = "common/shutdown.rs"]
 mod shutdown;
 
+use std::path::PathBuf;
 use std::{convert::Infallible, error::Error, net::SocketAddr, process::ExitCode, time::Duration};
 
 use axum::body::Body;
 use axum::extract::{Path, Request};
 use axum::http::{HeaderMap, HeaderName, StatusCode};
-use axum::{Router, middleware, response::Response, routing::any, serve::ListenerExt};
+use axum::{Json, Router, middleware, response::Response, routing::any, serve::ListenerExt};
 use clap::{Parser, ValueEnum};
+use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::time::Instant;
 use tower_quota::key::{self, Extractor, Proxies};
@@ -105,6 +109,12 @@ struct Flags {
     /// Count and report, but never refuse
     #[arg(long)]
     shadow: bool,
+    /// Change the rules by name with this JSON file, as in {"q0": {"quota": "9/minute"}}. It is read again when it changes
+    #[arg(long, value_name = "FILE")]
+    settings: Option<PathBuf>,
+    /// List the most refused keys at /top, which is exempt. It shows the keys to anyone who asks
+    #[arg(long)]
+    top: bool,
     /// Log each denial
     #[arg(long, short)]
     verbose: bool,
@@ -156,13 +166,14 @@ async fn serve(flags: Flags) -> Fallible<Limiter> {
     let log = fmt::layer().with_writer(std::io::stderr).with_ansi(false);
     tracing_subscriber::registry()
         .with(log)
-        .with(Targets::new().with_target("tower_quota", level))
+        .with(Targets::new().with_target("tower_quota", level).with_target("settings", level))
         .init();
 
-    let limiter = limiter(&flags)?;
+    let (limiter, has_top) = (limiter(&flags)?, flags.top);
     let layer = RateLimitLayer::builder(limiter.clone())
         .rules(rules(&flags)?)
         .skip(|request| request.uri.path() == "/healthz")
+        .skip(move |request| has_top && request.uri.path() == "/top")
         .headers(match flags.headers {
             Style::X => HeaderStyle::XRateLimit,
             Style::Draft6 => HeaderStyle::Draft6,
@@ -171,6 +182,9 @@ async fn serve(flags: Flags) -> Fallible<Limiter> {
             Style::None => HeaderStyle::None,
         })
         .build()?;
+    if let Some(file) = &flags.settings {
+        settings_file::follow(file.clone(), limiter.clone()).map_err(|error| error.to_string())?;
+    }
     // Asking starts the connection, so the first request need not.
     limiter.health();
 
@@ -180,6 +194,10 @@ async fn serve(flags: Flags) -> Fallible<Limiter> {
         .route("/stream/{millis}", any(stream))
         .route_service("/grpc.health.v1.Health/{method}", health)
         .fallback(any("ok"));
+    if has_top {
+        let limiter = limiter.clone();
+        app = app.route("/top", any(async move || most_refused(&limiter)));
+    }
     if let Some(header) = flags.settle_header {
         app = app
             .layer(middleware::from_fn(move |request, next| settle(header.clone(), request, next)));
@@ -206,7 +224,8 @@ fn limiter(flags: &Flags) -> Fallible<Limiter> {
         Policy::Allow => OnFailure::allow(),
         Policy::Reject => OnFailure::reject(),
     };
-    Ok(on_backend(flags)?
+    let limiter = on_backend(flags)?;
+    Ok(if flags.top { limiter.keep_top_keys() } else { limiter }
         .on_failure(policy.replicas(flags.replicas))
         .fallback_max_keys(flags.max_keys as usize)
         .max_waiting(flags.max_waiting, flags.max_waiting.max(100_000))
@@ -305,6 +324,11 @@ fn number(headers: &HeaderMap, name: &HeaderName) -> Option<u64> {
         Ok(number) => Some(number),
         Err(error) => (*error.kind() == std::num::IntErrorKind::PosOverflow).then_some(u64::MAX),
     }
+}
+
+fn most_refused(limiter: &Limiter) -> Json<Value> {
+    let refused = limiter.top_keys().into_iter().filter(|it| it.refused > 0);
+    Json(refused.map(|it| json!({"limit": it.limit, "key": it.key, "id": it.id.to_string(), "refused": it.refused})).collect())
 }
 
 async fn status(Path(code): Path<String>) -> (StatusCode, &'static str) {

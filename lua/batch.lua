@@ -39,13 +39,16 @@ end
 
 local position, quotas = after_header, {}
 for number = 1, quota_count do
-  local code, period, limit, capacity, ceiling, lockout
-  code, period, limit, capacity, ceiling, lockout, position = unpack_bytes('<Bddddd', program, position)
+  local code, period, limit, capacity, ceiling, lockout, from_limit, before
+  code, period, limit, capacity, ceiling, lockout, from_limit, before, position =
+    unpack_bytes('<Bddddddd', program, position)
   quotas[number] = {
     -- A quota in flight has none.
     algorithm = select(code, token_bucket, fixed_window, fixed_window, sliding_window, sliding_log, nil, calendar),
     is_aligned = code == ALIGNED_WINDOW,
     period = period, limit = limit, capacity = capacity, ceiling = ceiling, lockout = lockout,
+    -- What a larger quota admitted is dropped as the counter is read. src/limit/plans.rs says when.
+    forgives = from_limit + before > 0 and { from_limit = from_limit > 0 and from_limit or math.huge, before = before },
   }
 end
 if read_windows then
@@ -71,6 +74,7 @@ while position <= #program do
   local algorithm = quota.algorithm
   local read, summarize = algorithm and algorithm.read, algorithm and algorithm.summarize
   local may_be_usual = kind == DECIDE and need > 0 and need == amount and algorithm and algorithm == token_bucket
+    and not (quota.forgives and quota.forgives.before > 0)
 
   for number = first_key, last_key do
     local key, value = keys[number], values[number]

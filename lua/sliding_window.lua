@@ -30,6 +30,13 @@ if uses_sliding_window == 1 then
         and current >= 0 and current <= MAX_USED and current % 1 == 0
       then
         local period, at = quota.period, written > now and written or now
+        local forgives, full = quota.forgives, quota.capacity
+        if forgives and (previous > full or current > full)
+          and (written < forgives.before or forgives.from_limit < math.huge)
+        then
+          generation, previous, current = (generation + 1) % 2 ^ 32, math.min(previous, full), math.min(current, full)
+          value = pack_bytes(FORMAT, generation, written, locked_until, previous, current)
+        end
         previous, current = roll(previous, current, windows_between(written, at, period))
         local used = current
         if previous > 0 then used = used + multiply_divide(previous, period - at % period, period) end

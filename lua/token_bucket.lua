@@ -47,6 +47,13 @@ if uses_token_bucket == 1 then
         and (limit > 0 or units + fraction == 0)
       then
         local at = written > now and written or now
+        local forgives, full = quota.forgives, quota.capacity
+        if forgives and (units > full or (units == full and fraction > 0))
+          and (written < forgives.before or (limit > callers_limit and limit >= forgives.from_limit))
+        then
+          generation, units, fraction = (generation + 1) % 2 ^ 32, full, 0
+          value = pack_bytes(FORMAT, generation, written, locked_until, units, fraction, limit, total)
+        end
         -- A customer who changes plan refills at the better of the two until the next charge.
         local better_limit = limit > callers_limit and limit or callers_limit
         units, fraction = drain(units, fraction, at - written, better_limit, period)

@@ -32,8 +32,8 @@ end
 -- The usual call of a quiet service, and nearly every call on a cluster, is one such take. Building the
 -- rest of the script would cost more than doing it.
 if is_lone_take == 1 then
-  -- "c31" passes over the end of the one quota and the start of the one instruction.
-  local _, period, limit, capacity, _, taken = unpack_bytes('<Bdddc31d', program, after_header)
+  -- "c47" passes over the end of the one quota and the start of the one instruction.
+  local _, period, limit, capacity, _, taken = unpack_bytes('<Bdddc47d', program, after_header)
   local key = KEYS[1]
   local stored = redis.call('MGET', key)[1]
   local value, expires = take_as_usual(stored, now, period, limit, capacity, taken, random_generation)

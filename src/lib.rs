@@ -139,6 +139,7 @@
 //! | [`Rule`] | A limit, and how a request supplies its key, cost and quota |
 //! | [`RateLimitLayer`] | Applies rules to requests, and holds back or answers those that are over |
 //! | [`PaceLayer`] | Holds a client's own calls to an upstream's limits |
+//! | [`Settings`] | Changes limits by name, and gives keys overrides, [without a deploy](guide::runbook) |
 //!
 //! # What it guarantees
 //!
@@ -177,7 +178,7 @@
 //! | `postgres-rustls`, `postgres-native-tls` | TLS to Postgres |
 //! | `postgres-sqlx-09` | `PostgresBackend` on sqlx 0.9, in place of those three. It needs Rust 1.94 |
 //! | `time-zones` | Named zones, such as `Asia/Tokyo`, in calendar quotas |
-//! | `serde` | [`Quota`] and the other settings in configuration files, in their text forms |
+//! | `serde` | [`Settings`] as a document, and [`Quota`] and the like in their text forms |
 //! | `metrics` | Counts and latencies, through the `metrics` crate |
 //! | `test-util` | A backend that fails on demand, a peer address for test requests, and a check for a store |
 
@@ -203,11 +204,13 @@ mod metric;
 mod pace;
 mod quota;
 mod response;
+mod settings;
 #[cfg(test)]
 #[path = "../tests/simulation/mod.rs"]
 mod simulation;
 #[cfg(feature = "test-util")]
 pub mod test_util;
+mod top_keys;
 
 pub use backend::{Backend, MemoryBackend};
 #[cfg(any(feature = "postgres", feature = "postgres-sqlx-09"))]
@@ -218,14 +221,18 @@ pub use backend::{Store, StoreBackend, StoreBatch, StoreBuilder, StoreError, Sto
 pub use clock::{Clock, ManualClock};
 pub use decision::{Decision, Denial, Outcome, Verdict};
 pub use error::Error;
-pub use identity::{Key, KeyId};
-pub use layer::{Allowance, Count, OnMissingKey, Rule};
+pub use identity::{Key, KeyId, KeyOrId};
+pub use layer::{Count, OnMissingKey, Rule};
 pub use layer::{RateLimit, RateLimitLayer, RateLimitLayerBuilder, ResponseBody, ResponseFuture};
-pub use limit::{Charge, Limit, OnFailure};
-pub use limiter::{Admission, Health, Hold, Limiter, LimiterBuilder, Meter, Receipt, Settlement};
+pub use limit::{Allowance, Charge, Limit, OnFailure};
+pub use limiter::{
+    Admission, Health, Hold, Limiter, LimiterBuilder, Meter, Receipt, Settlement, Unblocked,
+};
 pub use pace::{Pace, PaceLayer, PacedCall};
 pub use quota::{Algorithm, Quota};
 pub use response::{HeaderStyle, Refusal, ResponseStatus};
+pub use settings::{Mode, Settings};
+pub use top_keys::TopKey;
 
 /// Lets the fuzzer reach the reader of Redis's replies.
 #[cfg(all(feature = "redis", fuzzing))]

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use metrics::{Unit, describe_counter, describe_gauge, describe_histogram};
 
 pub(crate) const DECISIONS: &str = "tower_quota_decisions_total";
+pub(crate) const USED_RATIO: &str = "tower_quota_used_ratio";
 pub(crate) const FALLBACKS: &str = "tower_quota_fallbacks_total";
 pub(crate) const SHED: &str = "tower_quota_shed_total";
 pub(crate) const LOST_SETTLEMENTS: &str = "tower_quota_lost_settlements_total";
@@ -29,6 +30,11 @@ pub(crate) fn describe_all() {
         PENDING_SETTLEMENTS,
         Unit::Count,
         "Charges that wait for a backend that is down or behind."
+    );
+    describe_histogram!(
+        USED_RATIO,
+        Unit::Count,
+        "The share of its quota that a decision left its key using, by limit. 1 is all of it."
     );
     describe_histogram!(WAIT_SECONDS, Unit::Seconds, "The waits that have ended, by outcome.");
     describe_histogram!(

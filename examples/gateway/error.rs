@@ -1,12 +1,12 @@
 //! The gateway's one error body: `{"error": {"code": "rate_limited", "message": "..."}}`.
 
-use std::{fmt::Display, time::Duration};
+use std::{fmt::Display, io, time::Duration};
 
 use axum::response::{IntoResponse, Response};
 use axum::{Json, extract::rejection::JsonRejection};
 use http::{StatusCode, header::RETRY_AFTER};
 use serde_json::json;
-use tower_quota::{Refusal, Verdict};
+use tower_quota::{Error, Refusal, Verdict};
 
 use crate::limits::BUDGET;
 
@@ -25,6 +25,10 @@ impl ApiError {
     pub(crate) fn unknown_key() -> Self {
         let message = "send a valid API key, as in `authorization: Bearer free-key`";
         Self::new(StatusCode::UNAUTHORIZED, "unknown_key", message)
+    }
+
+    pub(crate) fn invalid(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_request", message)
     }
 
     pub(crate) fn model_busy(retry_after: Option<Duration>) -> Self {
@@ -55,6 +59,18 @@ impl From<&Refusal> for ApiError {
             None => "invalid_request",
         };
         Self::new(refusal.status(), code, refusal)
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        if error.is_invalid() { Self::invalid(error) } else { Self::unavailable(error) }
+    }
+}
+
+impl From<io::Error> for ApiError {
+    fn from(error: io::Error) -> Self {
+        Self::unavailable(error)
     }
 }
 

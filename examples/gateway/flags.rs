@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, path::PathBuf};
 
 use http::Uri;
 use tower_quota::Quota;
@@ -25,6 +25,10 @@ pub(crate) struct Flags {
     /// How many replicas divide each quota while Redis or Postgres is down
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub(crate) replicas: u32,
+
+    /// Follow the settings in this JSON file. With ADMIN_TOKEN in the environment, also serve /admin
+    #[arg(long, value_name = "FILE")]
+    pub(crate) settings: Option<PathBuf>,
 
     /// How often all replicas together may call the model
     #[arg(long, value_name = "QUOTA", default_value = "40/second")]

@@ -37,8 +37,17 @@ pub(crate) fn layer(limiter: Limiter) -> Result<RateLimitLayer, Error> {
 
 /// A rule under each organisation's own quota. A request with no organisation gets nothing.
 fn rule(name: &str, quota: fn(&Organisation) -> Quota) -> Rule {
-    Rule::new(name, Quota::per_minute(0), key::extension(|it: &Organisation| it.id))
+    Rule::new(name, nothing_of(name), key::extension(|it: &Organisation| it.id))
         .quota_from(move |request, _key| request.extensions.get().map(quota))
+}
+
+/// It has the period of the limit's plans, which is what settings are checked against.
+fn nothing_of(name: &str) -> Quota {
+    match name {
+        STREAMS => Quota::in_flight(0),
+        BUDGET => Quota::per_month(0),
+        _ => Quota::per_minute(0),
+    }
 }
 
 /// Writes headers such as `x-ratelimit-remaining-tokens`. A reset is in seconds from now.
@@ -89,7 +98,7 @@ pub(crate) async fn usage(limiter: &Limiter, organisation: &Organisation) -> Res
 }
 
 async fn read(limiter: &Limiter, name: &str, quota: Quota, id: u64) -> Result<Reading, Error> {
-    let outcome = limiter.usage(&Limit::new(name, quota)?, id).await?;
+    let outcome = limiter.usage(&Limit::new(name, nothing_of(name))?.with_quota(quota), id).await?;
     let renews = outcome.period().map(|month| humantime::format_rfc3339(month.end).to_string());
-    Ok(Reading { limit: quota.limit(), used: outcome.used(), renews })
+    Ok(Reading { limit: outcome.quota().limit(), used: outcome.used(), renews })
 }

@@ -25,22 +25,31 @@
 //! then hold their calls back for as long as its `Retry-After` says. With `--pace-tokens 500/10s`, a
 //! second long answer waits until the model's tokens have been earned back.
 //!
+//! With `--settings FILE`, and a token in `ADMIN_TOKEN`, it also serves the `/admin` routes of
+//! `docs/runbook.md`.
+//!
 //! | File | Its job |
 //! |---|---|
 //! | `routes.rs` | A request's way through the gateway. Start here |
 //! | `organisations.rs` | Who is calling, and on which plan |
 //! | `limits.rs` | The four limits, their headers and their usage |
 //! | `model.rs` | Calls to the model, paced by requests and by tokens |
+//! | `admin.rs` | Who is refused, changing the settings, and unblocking |
+//! | `notices.rs` | One notice at 80% of a month's budget |
 //! | `error.rs` | The error body |
 //! | `flags.rs`, `mock.rs` | The command line, and the stand-in for a model |
 
+mod admin;
 mod error;
 mod flags;
 mod limits;
 mod mock;
 mod model;
+mod notices;
 mod organisations;
 mod routes;
+#[path = "../common/settings_file.rs"]
+mod settings_file;
 #[path = "../common/shutdown.rs"]
 mod shutdown;
 
@@ -80,7 +89,10 @@ async fn connect(flags: &Flags) -> Result<Limiter, BoxError> {
         Limiter::builder(MemoryBackend::new())
     };
     // Without the backend, each replica goes on limiting at its share of each quota.
-    Ok(limiter.on_failure(OnFailure::local().replicas(flags.replicas).carry_over()).build())
+    Ok(limiter
+        .on_failure(OnFailure::local().replicas(flags.replicas).carry_over())
+        .keep_top_keys()
+        .build())
 }
 
 /// Returns after Ctrl-C or SIGTERM, once the open requests have ended or have had their time.
@@ -90,7 +102,17 @@ async fn serve(flags: &Flags, limiter: &Limiter) -> Result<(), BoxError> {
         None => mock::spawn(listen(flags.mock_listen).await?, flags.mock_quota)?,
     };
     let model = Model::new(model_url.clone(), limiter.clone(), flags.pace, flags.pace_tokens)?;
-    let app = routes::router(limiter.clone(), model)?;
+    let limits = limits::layer(limiter.clone())?;
+    let mut app = routes::router(limits.clone(), model);
+    // After the layers are built, so that the limiter knows their names.
+    if let Some(file) = &flags.settings {
+        settings_file::follow(file.clone(), limiter.clone())?;
+    }
+    if let Some(token) = std::env::var("ADMIN_TOKEN").ok().filter(|it| !it.trim().is_empty()) {
+        let file =
+            flags.settings.clone().ok_or("ADMIN_TOKEN needs --settings FILE, which may hold {}")?;
+        app = app.merge(admin::router(token.trim(), limits, file));
+    }
 
     let listener = listen(flags.listen).await?;
     let stop = shutdown::requested()?;

@@ -92,9 +92,11 @@ impl Model {
             match response.status() {
                 StatusCode::OK => {
                     let admission = response.extensions().get::<Admission>();
-                    let meter = admission.and_then(|it| it.take_meter(MODEL_TOKENS));
-                    let meter = meter.expect("the rule is metered, and applies to every call");
-                    return Ok(prompt.metered(response.into_body(), meter));
+                    // There is no meter while the settings have the rule off.
+                    return Ok(match admission.and_then(|it| it.take_meter(MODEL_TOKENS)) {
+                        Some(meter) => prompt.metered(response.into_body(), meter),
+                        None => response.into_body(),
+                    });
                 }
                 // Its `Retry-After` has paused every replica, so the next attempt waits that long.
                 StatusCode::TOO_MANY_REQUESTS => continue,

@@ -37,13 +37,23 @@ const PRO: Plan = Plan {
     streams: Quota::in_flight(20),
 };
 
-/// The owner of an API key. The pause and the table stand in for a query to a database.
+/// The owner of an API key.
 pub(crate) async fn find(api_key: &str) -> Result<Option<Organisation>, BoxError> {
+    match api_key {
+        "free-key" | "second-free-key" => by_id(1).await,
+        "pro-key" => by_id(2).await,
+        "thrifty-key" => by_id(3).await,
+        _ => Ok(None),
+    }
+}
+
+/// The pause and the table stand in for a query to a database.
+pub(crate) async fn by_id(id: u64) -> Result<Option<Organisation>, BoxError> {
     tokio::time::sleep(Duration::from_millis(1)).await;
-    let (id, plan, monthly_tokens, subscribed) = match api_key {
-        "free-key" | "second-free-key" => (1, FREE, 100_000, "2025-03-08T00:00:00Z"),
-        "pro-key" => (2, PRO, 50_000_000, "2025-01-31T00:00:00Z"),
-        "thrifty-key" => (3, PRO, 200, "2025-06-15T09:30:00Z"),
+    let (plan, monthly_tokens, subscribed) = match id {
+        1 => (FREE, 100_000, "2025-03-08T00:00:00Z"),
+        2 => (PRO, 50_000_000, "2025-01-31T00:00:00Z"),
+        3 => (PRO, 200, "2025-06-15T09:30:00Z"),
         _ => return Ok(None),
     };
     let subscribed = humantime::parse_rfc3339(subscribed)?;

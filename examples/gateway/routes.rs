@@ -6,23 +6,26 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router, body::Body};
 use http::{header::AUTHORIZATION, request::Parts};
 use tower::ServiceBuilder;
-use tower_quota::{Admission, Error, Limiter};
+use tower_quota::{Admission, Limiter, RateLimitLayer};
 
 use crate::error::ApiError;
 use crate::limits::{self, BUDGET, TOKENS, Usage};
 use crate::model::{Model, Prompt};
+use crate::notices;
 use crate::organisations::{self, Organisation};
 
 /// A completion passes `authenticate`, `read_prompt`, the limits and `complete`, in that order.
 /// Rules are not async and see no body, so the first two leave what they find in the extensions.
-pub(crate) fn router(limiter: Limiter, model: Model) -> Result<Router, Error> {
-    let limits = ServiceBuilder::new()
-        .layer(map_request(read_prompt))
-        .layer(limits::layer(limiter.clone())?);
-    Ok(Router::new()
-        .route("/v1/completions", post(complete).route_layer(limits).with_state(model))
+pub(crate) fn router(limits: RateLimitLayer, model: Model) -> Router {
+    let limiter = limits.limiter().clone();
+    let limits = ServiceBuilder::new().layer(map_request(read_prompt)).layer(limits);
+    Router::new()
+        .route(
+            "/v1/completions",
+            post(complete).route_layer(limits).with_state((model, limiter.clone())),
+        )
         .route("/v1/usage", get(usage).with_state(limiter))
-        .route_layer(map_request(authenticate)))
+        .route_layer(map_request(authenticate))
 }
 
 async fn authenticate(mut request: Request) -> Result<Request, ApiError> {
@@ -46,10 +49,13 @@ async fn read_prompt(
 
 /// The limits have reserved the most that this request can use. It pays for what it does use.
 async fn complete(
-    State(model): State<Model>,
+    State((model, limiter)): State<(Model, Limiter)>,
     admission: Admission,
     Extension(prompt): Extension<Prompt>,
 ) -> Result<Body, ApiError> {
+    if let Some(budget) = admission.decision().outcome(BUDGET) {
+        tokio::spawn(notices::send_once(limiter, budget.clone()));
+    }
     // Taken first, so that it is settled at 0 if the model fails or the client tires of waiting.
     let meter = admission.take_joint_meter([TOKENS, BUDGET]);
     Ok(prompt.metered(model.complete(&prompt).await?, meter))

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::Lease;
 use crate::clock::Micros;
 use crate::identity::{Fingerprint, Key};
-use crate::limit::{Charge, Limit};
+use crate::limit::{Charge, Forgiveness, Limit};
 use crate::quota::Quota;
 
 /// Inline, so that a request under a few limits allocates nothing.
@@ -172,6 +172,16 @@ impl<'a> Check<'a> {
             | Op::Pause { .. } => self.limit.lockout,
             _ => 0,
         }
+    }
+
+    /// What the counter is forgiven before this reads it. A refund meets the counter as its charge left it,
+    /// and a quota of 0 would forgive everything.
+    #[inline]
+    pub(crate) fn forgiveness(&self) -> Option<Forgiveness> {
+        let forgiveness = self.limit.forgiveness;
+        let applies =
+            || matches!(self.op, Op::Take { .. } | Op::Peek { .. }) && self.quota().capacity > 0;
+        (!forgiveness.is_none() && applies()).then_some(forgiveness)
     }
 
     /// The units that an admission holds until they are released.

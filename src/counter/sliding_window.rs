@@ -3,6 +3,7 @@
 use super::usage::{product, quotient};
 use super::{Chargeable, Context, Summary, Ticket, Usage};
 use crate::clock::Micros;
+use crate::limit::Forgiveness;
 use crate::quota::MAX_USED;
 
 /// The counts of the window that holds the last write, and of the one before it.
@@ -68,6 +69,17 @@ impl Chargeable for SlidingWindow {
             0 => self.current = self.current.saturating_sub(units),
             1 => self.previous = self.previous.saturating_sub(units),
             _ => {}
+        }
+    }
+
+    #[inline]
+    fn forgive(&mut self, forgiveness: Forgiveness, generation: &mut u32, context: Context<'_>) {
+        let (Self { previous, current }, full) = (*self, context.quota.capacity);
+        let applies = forgiveness.from_limit > 0 || context.written < forgiveness.before;
+        if applies && previous.max(current) > full {
+            *self = Self { previous: previous.min(full), current: current.min(full) };
+            // A refund of what has been dropped would free the units of other charges.
+            *generation = generation.wrapping_add(1);
         }
     }
 

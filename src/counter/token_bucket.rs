@@ -5,6 +5,7 @@
 use super::usage::{product, quotient};
 use super::{Chargeable, Context, Summary, Ticket, Usage};
 use crate::clock::Micros;
+use crate::limit::Forgiveness;
 use crate::quota::MAX_USED;
 
 /// The running total starts again before it could lose precision in Lua.
@@ -98,6 +99,17 @@ impl Chargeable for TokenBucket {
         let not_yet_refilled = refund.saturating_sub(refilled_since);
         let above_later_charges = refund.min(level.saturating_sub(charged_since));
         self.level = level.saturating_sub(not_yet_refilled.max(above_later_charges));
+    }
+
+    #[inline]
+    fn forgive(&mut self, forgiveness: Forgiveness, generation: &mut u32, context: Context<'_>) {
+        let (Forgiveness { from_limit, before }, quota) = (forgiveness, context.quota);
+        let was_larger = from_limit > 0 && self.limit >= from_limit && self.limit > quota.limit;
+        let full = product(quota.capacity, quota.period);
+        if (was_larger || context.written < before) && { self.level } > full {
+            // A refund of what has been dropped would free the units of other charges.
+            (self.level, *generation) = (full, generation.wrapping_add(1));
+        }
     }
 
     #[inline]

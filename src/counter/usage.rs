@@ -1,7 +1,8 @@
 //! What each algorithm provides.
 
-use super::{Summary, Ticket};
+use super::{Check, Counter, Summary, Ticket};
 use crate::clock::Micros;
+use crate::limit::Forgiveness;
 use crate::quota::Quota;
 
 /// The quota and the times under which a counter's usage is read or changed.
@@ -37,6 +38,10 @@ pub(crate) trait Chargeable: Usage + Default {
     /// Returns up to `units` of the charge that `ticket` stands for.
     fn give_back(&mut self, units: u64, ticket: &Ticket, context: Context<'_>);
 
+    /// Drops what is over the quota, if that is to be forgiven.
+    #[inline]
+    fn forgive(&mut self, _: Forgiveness, _generation: &mut u32, _: Context<'_>) {}
+
     /// Whether this is as good as new, so that forgetting it would change no decision.
     fn has_expired(&self, context: Context<'_>) -> bool {
         self.is_within(0, context)
@@ -44,6 +49,17 @@ pub(crate) trait Chargeable: Usage + Default {
 
     /// Enough to say what is used, when it is whole again, and when `unmet_need` would fit.
     fn summary(&self, unmet_need: u64, context: Context<'_>) -> Summary;
+}
+
+impl<U: Chargeable> Counter<U> {
+    /// To be called between reading the counter and judging the check.
+    #[inline]
+    pub(crate) fn forgive(&mut self, check: &Check<'_>) {
+        if let Some(forgiveness) = check.forgiveness() {
+            let context = self.context(check.quota(), self.written);
+            self.usage.forgive(forgiveness, &mut self.generation, context);
+        }
+    }
 }
 
 #[inline]

@@ -5,7 +5,7 @@ use std::{fmt, ops::Range};
 
 use super::Verdict;
 use crate::counter::{Origin, Status};
-use crate::identity::{Framed, KeyId, Name};
+use crate::identity::{Framed, Key, KeyId, Name};
 use crate::quota::Quota;
 
 /// What one limit said about a request, and how its counter stood afterwards.
@@ -39,6 +39,11 @@ impl Outcome {
     /// The quota that applied: the request's own, or in a local fallback this replica's share.
     pub fn quota(&self) -> Quota {
         self.status.quota
+    }
+
+    /// The key, which may be a secret. [`Key::reveal`] gives its text.
+    pub fn key(&self) -> Key {
+        Key::of_framed(self.key.clone())
     }
 
     /// A loggable name for the key.

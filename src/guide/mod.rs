@@ -26,6 +26,7 @@ pages! {
     postgres: "postgres.md",
     recipes: "recipes.md",
     responses: "responses.md",
+    runbook: "runbook.md",
     stores: "stores.md",
     tower_governor: "tower-governor.md",
     waiting: "waiting.md",

@@ -20,9 +20,7 @@ pub(crate) enum Source {
     Query = b'q',
     Method = b'm',
     Path = b'p',
-    #[cfg(feature = "axum")]
     Route = b'r',
-    #[cfg(feature = "axum")]
     PathParam = b'n',
     /// Follows the part that names a header or a parameter.
     Value = b'v',
@@ -71,6 +69,27 @@ impl Framed {
         &self.0
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Each part's source, as its byte, and its bytes.
+    pub(super) fn parts(&self) -> impl Iterator<Item = (u8, &[u8])> {
+        let mut left = self.as_bytes();
+        std::iter::from_fn(move || {
+            let (&[source, length], rest) = left.split_first_chunk()?;
+            let (length, rest) = match length {
+                u8::MAX => {
+                    rest.split_first_chunk().map(|(it, rest)| (u64::from_be_bytes(*it), rest))?
+                }
+                length => (length.into(), rest),
+            };
+            let (bytes, rest) = rest.split_at_checked(length.try_into().ok()?)?;
+            left = rest;
+            Some((source, bytes))
+        })
+    }
+
     /// Whether the first part is from this source.
     pub(crate) fn starts_with(&self, source: Source) -> bool {
         self.0.first() == Some(&(source as u8))
@@ -98,10 +117,26 @@ impl Clone for Framed {
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct KeyId([u8; 16]);
 
+impl KeyId {
+    pub(super) fn from_digits(digits: &str) -> Option<Self> {
+        let is_whole = digits.len() == 32 && !digits.starts_with('+');
+        u128::from_str_radix(digits, 16).ok().filter(|_| is_whole).map(Self::of_number)
+    }
+
+    pub(crate) fn of_number(number: u128) -> Self {
+        Self(number.to_be_bytes())
+    }
+
+    /// For putting ids in order.
+    pub(crate) fn number(self) -> u128 {
+        u128::from_be_bytes(self.0)
+    }
+}
+
 impl fmt::Display for KeyId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut digits = [0; 32];
-        write!(&mut digits[..], "{:032x}", u128::from_be_bytes(self.0)).map_err(|_| fmt::Error)?;
+        write!(&mut digits[..], "{:032x}", self.number()).map_err(|_| fmt::Error)?;
         f.pad(str::from_utf8(&digits).map_err(|_| fmt::Error)?)
     }
 }

@@ -99,10 +99,13 @@ impl Key {
         if address.to_ipv4_mapped().is_some() || bits >> 32 == NAT64_PREFIX {
             return Self::ipv4(Ipv4Addr::from_bits(bits as u32));
         }
-        let prefix = ipv6_prefix.min(128);
+        Self::ipv6_prefix(address, ipv6_prefix.min(128))
+    }
+
+    pub(super) fn ipv6_prefix(address: Ipv6Addr, prefix: u8) -> Self {
         let host_mask = u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
         let mut network = [prefix; 17];
-        network[..16].copy_from_slice(&(bits & !host_mask).to_be_bytes());
+        network[..16].copy_from_slice(&(address.to_bits() & !host_mask).to_be_bytes());
         Self::part(Source::Address, &network)
     }
 
@@ -132,6 +135,34 @@ impl Key {
     pub(crate) fn and(mut self, next: impl Into<Self>) -> Self {
         self.framed.append(&next.into().framed);
         Self::of_several_parts(self.framed)
+    }
+
+    pub(super) fn of_all(keys: Vec<Self>) -> Self {
+        let join = |mut framed: Framed, next: Framed| {
+            framed.append(&next);
+            framed
+        };
+        keys.into_iter()
+            .map(Self::into_framed)
+            .reduce(join)
+            .map_or_else(Self::missing, Self::of_framed)
+    }
+
+    /// The key that has these bytes, with the fingerprint that it was first made with.
+    pub(crate) fn of_framed(framed: Framed) -> Self {
+        let first_two = {
+            let mut parts = framed.parts();
+            (parts.next(), parts.next())
+        };
+        let fingerprint = match first_two {
+            (Some((source, &[a, b, c, d])), None) if source == Source::Address as u8 => {
+                Fingerprint::of_ipv4(Ipv4Addr::new(a, b, c, d))
+            }
+            (Some((source, _)), None) if source == Source::Missing as u8 => Fingerprint::default(),
+            (Some((source, bytes)), None) => Fingerprint::of_bytes(source, bytes),
+            _ => return Self::of_several_parts(framed),
+        };
+        Self { framed, fingerprint }
     }
 
     /// The parts are hashed together, so that it does not matter how they were grouped.

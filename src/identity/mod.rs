@@ -3,11 +3,14 @@
 mod fingerprint;
 mod framed;
 mod key;
+mod key_or_id;
 mod name;
+mod text;
 
 pub(crate) use fingerprint::Fingerprint;
 pub use framed::KeyId;
 pub(crate) use framed::{Framed, Source};
 pub(crate) use key::DEFAULT_IPV6_PREFIX;
 pub use key::Key;
+pub use key_or_id::KeyOrId;
 pub(crate) use name::Name;

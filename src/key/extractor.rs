@@ -24,7 +24,7 @@ pub struct Extractor {
     /// For each header or parameter that it reads, whether a request gives that more than once.
     repeats: Vec<Arc<IsRepeated>>,
     /// Where its keys can come from. `None` if the application's own code makes them.
-    sources: Option<Vec<Source>>,
+    pub(crate) sources: Option<Vec<Source>>,
     /// All that decides its keys, as text. `None` if the application's own code has a part in that.
     pub(super) recipe: Option<String>,
 }

@@ -14,7 +14,8 @@ use super::rules::{CheckedRule, Rules};
 use crate::clock::Micros;
 use crate::counter::{self, Check, Checks, OwnedCheck, Status, Statuses};
 use crate::decision::Decision;
-use crate::limiter::{Admission, Hold, NeedsBackend};
+use crate::limit::Charge;
+use crate::limiter::{Admission, Hold, NeedsBackend, Terms, Waited};
 use crate::response::{self, Cause, Refusal};
 
 /// Why a request cannot go to the inner service at once.
@@ -27,12 +28,16 @@ pub(super) enum Stop {
 pub(super) struct Undecided {
     rules: Arc<Rules>,
     matched: RuleSet,
-    checks: Vec<OwnedCheck>,
-    /// `None` if it may wait.
-    needs_backend: Option<NeedsBackend>,
+    question: Question,
 }
 
-pub(super) type Deciding = BoxFuture<'static, Result<(Parts, AfterResponse), Response<Bytes>>>;
+enum Question {
+    ForTheBackend(Vec<OwnedCheck>, NeedsBackend),
+    MayWait(Vec<Charge>),
+}
+
+type Decided = Result<(Parts, AfterResponse), Response<Bytes>>;
+pub(super) type Deciding = BoxFuture<'static, Decided>;
 
 /// Admits the request and fills in `after`, if that takes no waiting.
 pub(super) fn at_once(
@@ -46,7 +51,7 @@ pub(super) fn at_once(
     let (limiter, rules) = (&config.limiter, config.rules.load());
     let scratch = Scratch::default();
     let mut matches = Matches::default();
-    matches.find(&rules, request, &scratch).map_err(Stop::Refused)?;
+    matches.find(&rules, limiter, request, &scratch).map_err(Stop::Refused)?;
     let (checks, matched, may_wait) = (&matches.checks[..], matches.rules, matches.may_wait);
     if checks.is_empty() {
         config.rules.warn_if_never_given_any();
@@ -65,38 +70,42 @@ pub(super) fn at_once(
             return answered.conclude(config, request, after).map_err(Stop::Refused);
         }
     }
-    let (rules, checks) = (rules.clone(), matches.owned_checks());
-    Err(Stop::Undecided(Undecided { rules, matched, checks, needs_backend }))
+    let question = match needs_backend {
+        Some(needs_backend) => Question::ForTheBackend(matches.owned_checks(), needs_backend),
+        None => Question::MayWait(matches.charges(&rules, &scratch)),
+    };
+    Err(Stop::Undecided(Undecided { rules: rules.clone(), matched, question }))
 }
 
 impl Undecided {
     pub(super) fn may_wait(&self) -> bool {
-        self.needs_backend.is_none()
+        matches!(self.question, Question::MayWait(_))
     }
 
-    pub(super) fn decide(self, config: Arc<Config>, mut request: Parts) -> Deciding {
-        Box::pin(async move {
-            let (rules, matched) = (&*self.rules, self.matched);
-            let checks: Checks<'_> = self.checks.iter().map(OwnedCheck::as_check).collect();
-            let (statuses, waited) = match self.needs_backend {
-                Some(needs_backend) => (config.limiter.finish(&checks, needs_backend).await, 0),
-                None => {
-                    let timeout = response::grpc_timeout(&request.headers).unwrap_or(Micros::MAX);
-                    let max_wait = |rule: &CheckedRule| rule.options.max_wait.min(timeout);
-                    let max_waits: Vec<_> = matched.of(rules).map(max_wait).collect();
-                    let (statuses, waited) =
-                        Box::pin(config.limiter.ask_waiting(&checks, &max_waits)).await;
-                    (statuses.into(), waited)
-                }
-            };
-            let mut after = AfterResponse::new(&config.renderer, &request);
-            let answered =
-                Answered { rules, matched, checks: &checks, statuses: &statuses, waited };
-            match answered.conclude(&config, &mut request, &mut after) {
-                Ok(()) => Ok((request, after)),
-                Err(refusal) => Err(config.renderer.refuse(&refusal, &request)),
-            }
-        })
+    pub(super) fn decide(self, config: Arc<Config>, request: Parts) -> Deciding {
+        let Self { rules, matched, question } = self;
+        match question {
+            Question::ForTheBackend(checks, needs_backend) => Box::pin(async move {
+                let checks: &Checks<'_> = &checks.iter().map(OwnedCheck::as_check).collect();
+                let statuses = &config.limiter.finish(checks, needs_backend).await;
+                Answered { rules: &rules, matched, checks, statuses, waited: 0 }
+                    .end(&config, request)
+            }),
+            Question::MayWait(charges) => Box::pin(async move {
+                let timeout = response::grpc_timeout(&request.headers).unwrap_or(Micros::MAX);
+                let terms = |rule: &CheckedRule| Terms {
+                    max_wait: rule.options.max_wait.min(timeout),
+                    wants_receipt: rule.wants_receipt(),
+                };
+                let terms: Vec<_> = matched.of(&rules).map(terms).collect();
+                let Waited { tuned, statuses, waited } =
+                    config.limiter.ask_waiting(&charges, &terms, None).await;
+                let (matched, checks) =
+                    (tuned.kept(matched.of(&rules)).collect(), &tuned.checks(&terms));
+                Answered { rules: &rules, matched, checks, statuses: &statuses, waited }
+                    .end(&config, request)
+            }),
+        }
     }
 }
 
@@ -111,6 +120,15 @@ struct Answered<'a> {
 }
 
 impl Answered<'_> {
+    /// For a request that was not decided at once.
+    fn end(self, config: &Config, mut request: Parts) -> Decided {
+        let mut after = AfterResponse::new(&config.renderer, &request);
+        match self.conclude(config, &mut request, &mut after) {
+            Ok(()) => Ok((request, after)),
+            Err(refusal) => Err(config.renderer.refuse(&refusal, &request)),
+        }
+    }
+
     #[inline(always)]
     fn conclude(
         self,

@@ -10,8 +10,10 @@ use super::{Allowance, OnMissingKey};
 use crate::counter::{Check, Checks, Op, OwnedCheck};
 use crate::identity::Key;
 use crate::key::NoPeer;
-use crate::limit::{Limit, MAX_LIMITS};
+use crate::limit::{Charge, Limit, MAX_LIMITS};
+use crate::limiter::Limiter;
 use crate::response::{Cause, Refusal};
+use crate::settings::{Resolved, Tuning};
 
 /// The rules that apply to a request, and the check that each makes.
 #[derive(Default)]
@@ -40,8 +42,8 @@ pub(super) struct Scratch {
 struct Parked {
     /// What the extractor with this number found.
     key: OnceCell<Key>,
-    /// The limit of the check with this number, if the request has a quota of its own.
-    limit: OnceCell<Limit>,
+    /// The limit of the check with this number, if that is not its rule's, and the request's plan.
+    limit: OnceCell<(Limit, Allowance)>,
 }
 
 impl<'a> Matches<'a> {
@@ -49,11 +51,16 @@ impl<'a> Matches<'a> {
     pub(super) fn find(
         &mut self,
         rules: &'a [CheckedRule],
+        limiter: &Limiter,
         request: &Parts,
         scratch: &'a Scratch,
     ) -> Result<(), Refusal> {
+        let settings = limiter.tuner().table();
         for rule in rules {
-            self.add(rule, request, scratch)?;
+            let tuning = settings.as_ref().and_then(|table| table.of(&rule.limit));
+            if !tuning.is_some_and(Tuning::is_off) {
+                self.add(rule, tuning, request, scratch)?;
+            }
         }
         Ok(())
     }
@@ -61,6 +68,7 @@ impl<'a> Matches<'a> {
     fn add(
         &mut self,
         rule: &'a CheckedRule,
+        tuning: Option<&Tuning>,
         request: &Parts,
         scratch: &'a Scratch,
     ) -> Result<(), Refusal> {
@@ -73,7 +81,7 @@ impl<'a> Matches<'a> {
                 mistakes.saw_key();
                 key
             }
-            found => match stand_in_key(rule, found.err(), request)? {
+            found => match stand_in_key(rule, tuning, found.err(), request)? {
                 Some(key) => key,
                 None => return Ok(()),
             },
@@ -81,12 +89,18 @@ impl<'a> Matches<'a> {
         if !options.exempt_keys.is_empty() && options.exempt_keys.contains(key) {
             return Ok(());
         }
-        let limit = match options.quota.as_ref().map(|hook| hook(request, key)) {
-            None | Some(Allowance::Default) => limit,
-            Some(Allowance::Quota(own)) => {
-                scratch.keep(self.checks.len(), limit.clone().with_quota(own))
+        let plan = options.quota.as_ref().map_or(Allowance::Default, |hook| hook(request, key));
+        let limit = match (tuning, plan) {
+            (None, Allowance::Default) => limit,
+            (None, Allowance::Quota(own)) => {
+                scratch.keep(self.checks.len(), limit.clone().with_quota(own), plan)
             }
-            Some(Allowance::Unlimited) => return Ok(()),
+            (None, Allowance::Unlimited) => return Ok(()),
+            (Some(tuning), _) => match tuning.resolve(limit, plan, key) {
+                Resolved::Same => limit,
+                Resolved::Changed(own) => scratch.keep(self.checks.len(), own, plan),
+                Resolved::Lifted => return Ok(()),
+            },
         };
         let cost = options.cost.as_ref().map_or(1, |hook| hook(request));
         let afterwards = options.count.afterwards && !limit.quota.is_in_flight();
@@ -94,16 +108,33 @@ impl<'a> Matches<'a> {
         let op = op.estimated(options.is_metered);
         // A denial that may be waited out is no denial yet, and starts no lockout.
         let op = op.locking(options.max_wait == 0 || limit.shadow);
-        let wants_receipt = options.has_receipt || options.count.needs_response();
+        let wants_receipt = rule.wants_receipt();
         self.checks.push(Check { wants_receipt, ..Check::new(limit, key, cost, op) });
         self.rules.0 |= 1 << rule.position;
         self.may_wait |= options.max_wait > 0;
         Ok(())
     }
 
-    /// The checks, to be asked later. The queues decide for themselves when a lockout starts.
+    /// The checks, to be asked later.
     pub(super) fn owned_checks(&self) -> Vec<OwnedCheck> {
-        self.checks.iter().map(|check| check.with_op(check.op.locking(true)).into_owned()).collect()
+        self.checks.iter().map(|check| check.into_owned()).collect()
+    }
+
+    /// What the checks were made of, before the settings. A request that waits keeps these, since the
+    /// settings may change meanwhile.
+    pub(super) fn charges(&self, rules: &Rules, scratch: &Scratch) -> Vec<Charge> {
+        let charge = |(index, (check, rule)): (usize, (&Check<'_>, &CheckedRule))| {
+            let plan = scratch.at(index).limit.get().map_or(Allowance::Default, |(_, plan)| *plan);
+            Charge {
+                limit: rule.limit.clone().under(plan),
+                key: check.key.clone(),
+                cost: check.cost,
+                afterwards: rule.options.count.afterwards,
+                is_metered: rule.options.is_metered,
+                may_overdraw: rule.options.may_overdraw,
+            }
+        };
+        self.checks.iter().zip(self.rules.of(rules)).enumerate().map(charge).collect()
     }
 }
 
@@ -111,24 +142,24 @@ impl<'a> Matches<'a> {
 #[inline(never)]
 fn stand_in_key(
     rule: &CheckedRule,
+    tuning: Option<&Tuning>,
     fault: Option<NoPeer>,
     request: &Parts,
 ) -> Result<Option<&'static Key>, Refusal> {
     static MISSING: LazyLock<Key> = LazyLock::new(Key::missing);
 
     let CheckedRule { limit, options, mistakes, .. } = rule;
+    let is_shadow = tuning.map_or(limit.shadow, |tuning| tuning.is_shadow(limit));
     if fault.is_some() {
         mistakes.saw_no_peer(limit);
-        return if limit.shadow { Ok(None) } else { Err(Refusal(Cause::NoPeer)) };
+        return if is_shadow { Ok(None) } else { Err(Refusal(Cause::NoPeer)) };
     }
     mistakes.saw_no_key(limit, options.on_missing_key, request);
     match options.on_missing_key {
         OnMissingKey::Share => Ok(Some(&MISSING)),
         // Or a client could leave the limit behind by sending its key twice.
         OnMissingKey::Skip if options.key.is_repeated_in(request) => Ok(Some(&MISSING)),
-        OnMissingKey::Reject if !limit.shadow => {
-            Err(Refusal(Cause::MissingKey(limit.name.clone())))
-        }
+        OnMissingKey::Reject if !is_shadow => Err(Refusal(Cause::MissingKey(limit.name.clone()))),
         OnMissingKey::Reject | OnMissingKey::Skip => Ok(None),
     }
 }
@@ -136,6 +167,12 @@ fn stand_in_key(
 impl RuleSet {
     pub(super) fn of(self, rules: &Rules) -> impl Iterator<Item = &CheckedRule> + Clone {
         rules.iter().filter(move |rule| self.0 & 1 << rule.position != 0)
+    }
+}
+
+impl<'a> FromIterator<&'a CheckedRule> for RuleSet {
+    fn from_iter<I: IntoIterator<Item = &'a CheckedRule>>(rules: I) -> Self {
+        Self(rules.into_iter().fold(0, |set, rule| set | 1 << rule.position))
     }
 }
 
@@ -150,10 +187,10 @@ impl Scratch {
 
     /// Keeps the limit of the check at `index`.
     #[inline]
-    fn keep(&self, index: usize, limit: Limit) -> &Limit {
+    fn keep(&self, index: usize, limit: Limit, plan: Allowance) -> &Limit {
         // `get_or_init` would copy the limit several times.
         let cell = &self.at(index).limit;
-        drop(cell.set(limit));
-        cell.get().expect("it has just been set")
+        drop(cell.set((limit, plan)));
+        &cell.get().expect("it has just been set").0
     }
 }

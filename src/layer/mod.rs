@@ -1,7 +1,6 @@
 //! The Tower layer: rules, and the service that applies them.
 
 mod after;
-mod allowance;
 mod body;
 mod builder;
 mod config;
@@ -23,7 +22,6 @@ mod service;
 
 use std::{slice, sync::Arc};
 
-pub use allowance::Allowance;
 pub use body::ResponseBody;
 pub use builder::RateLimitLayerBuilder;
 use config::Config;
@@ -43,6 +41,7 @@ use crate::counter::OwnedCheck;
 use crate::decision::Decision;
 use crate::error::{Error, quoted};
 use crate::key::{self, Extractor};
+use crate::limit::Allowance;
 use crate::limiter::Limiter;
 use crate::quota::{Algorithm, Quota};
 
@@ -216,7 +215,8 @@ impl RateLimitLayer {
     }
 
     /// [Resets](Limiter::reset) every counter that a request with this head would be charged to,
-    /// those that it shares with other clients included. [`reset_rule`](Self::reset_rule) spares them.
+    /// those that it shares with other clients included. [`reset_rule`](Self::reset_rule) spares them, and
+    /// [`Limiter::unblock`] resets only those that refuse.
     ///
     /// It resets them one by one, so if it is cancelled, some may be reset and others not.
     ///
@@ -226,7 +226,7 @@ impl RateLimitLayer {
     pub async fn reset(&self, request: &Parts) -> Result<(), Error> {
         let mut result = Ok(());
         for check in self.checks(request, None)? {
-            result = result.and(self.limiter().reset(&check.limit, check.key).await);
+            result = result.and(self.limiter().reset_counter(&check.limit, &check.key).await);
         }
         result
     }
@@ -268,7 +268,7 @@ impl RateLimitLayer {
             let name = quoted(name);
             Error::invalid(format!("no rule {name} applies to this request; the rules are {names}"))
         })?;
-        self.limiter().reset(&check.limit, check.key).await
+        self.limiter().reset_counter(&check.limit, &check.key).await
     }
 
     /// What the rules ask of a request. Given a name, only that rule is asked, even if the layer
@@ -284,7 +284,9 @@ impl RateLimitLayer {
             }
         };
         let mut matches = Matches::default();
-        matches.find(asked, request, &scratch).map_err(|why| Error::invalid(why.to_string()))?;
+        matches
+            .find(asked, self.limiter(), request, &scratch)
+            .map_err(|why| Error::invalid(why.to_string()))?;
         Ok(matches.owned_checks())
     }
 }

@@ -8,21 +8,24 @@ use super::matches::{Matches, Scratch};
 use super::rules::{CheckedRule, Rules};
 use super::{Count, ResponseBody, Rule};
 use crate::clock::Micros;
-use crate::counter::OwnedCheck;
 use crate::error::Error;
+use crate::identity::Key;
 use crate::key;
-use crate::limit::Limit;
-use crate::limiter::Hold;
+use crate::limit::{Charge, Limit};
+use crate::limiter::{Hold, Limiter};
 use crate::response::{Refusal, ResponseStatus};
+use crate::settings::Declaration;
 
 /// The rules that a paced call counts under, beside its layer's own limit.
-#[derive(Debug, Default)]
-pub(crate) struct OutgoingRules(Rules);
+#[derive(Debug)]
+pub(crate) struct OutgoingRules {
+    rules: Rules,
+    _declared: Declaration,
+}
 
-/// What one limit makes of a call.
+/// What one limit's rule says of a call, beside its charge.
 #[derive(Debug)]
 pub(crate) struct Applied {
-    pub(crate) check: OwnedCheck,
     /// `None` unless the rule has its own.
     pub(crate) max_wait: Option<Micros>,
     /// Whether the caller may settle the charge.
@@ -32,33 +35,47 @@ pub(crate) struct Applied {
 
 impl OutgoingRules {
     /// The layer's own limit is checked with the rules, as the first, so that none has its name.
-    pub(crate) fn new(own: &Limit, rules: impl IntoIterator<Item = Rule>) -> Result<Self, Error> {
+    pub(crate) fn new(
+        limiter: &Limiter,
+        own: &Limit,
+        rules: impl IntoIterator<Item = Rule>,
+    ) -> Result<Self, Error> {
         let own = Rule::from_limit(own.clone(), key::constant(""));
-        Rules::new(once(own).chain(rules)).map(Self)
+        let rules = Rules::new(once(own).chain(rules))?;
+        Ok(Self { _declared: rules.declare(limiter), rules })
     }
 
-    /// The rules that apply, in their order.
-    pub(crate) fn apply(&self, request: &Parts) -> Result<Vec<Applied>, Refusal> {
-        let (scratch, mut matches) = (Scratch::default(), Matches::default());
-        matches.find(self.0.get(1..).unwrap_or_default(), request, &scratch)?;
-        let applied = |(check, CheckedRule { options, .. }): (_, &CheckedRule)| Applied {
-            check,
+    /// The layer's own limit on `key`, and then the rules that apply, in their order. The charges are not yet
+    /// under the settings.
+    pub(crate) fn apply(
+        &self,
+        limiter: &Limiter,
+        key: Key,
+        request: &Parts,
+    ) -> Result<(Vec<Charge>, Vec<Applied>), Refusal> {
+        let (scratch, mut matches, rules) = (Scratch::default(), Matches::default(), &self.rules);
+        matches.find(&rules[1..], limiter, request, &scratch)?;
+        let applied = |CheckedRule { options, .. }: &CheckedRule| Applied {
             max_wait: Some(options.max_wait).filter(|&wait| wait > 0),
             has_receipt: options.has_receipt,
             count: options.count.clone(),
         };
-        Ok(matches.owned_checks().into_iter().zip(matches.rules.of(&self.0)).map(applied).collect())
+        let charges =
+            once(Charge::new(&rules[0].limit, key)).chain(matches.charges(rules, &scratch));
+        Ok((
+            charges.collect(),
+            once(&rules[0]).chain(matches.rules.of(rules)).map(applied).collect(),
+        ))
     }
 }
 
 impl Applied {
-    /// A check that no rule's options bear on.
-    pub(crate) fn plain(check: OwnedCheck) -> Self {
-        Self { check, max_wait: None, has_receipt: false, count: Count::all() }
-    }
-
     pub(crate) fn counts(&self, status: ResponseStatus) -> bool {
         self.count.includes(status)
+    }
+
+    pub(crate) fn wants_receipt(&self) -> bool {
+        self.has_receipt || self.count.needs_response()
     }
 }
 

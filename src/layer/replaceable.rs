@@ -10,14 +10,14 @@ use crate::limiter::{Claim, Limiter};
 /// Rules that have been replaced are freed with the last request that uses them.
 pub(super) struct Replaceable {
     current: ArcSwap<Rules>,
-    claim: Mutex<Claim>,
+    claim: Mutex<Option<Claim>>,
     /// Completed without a warning once the layer has been given rules.
     no_rules: Once,
 }
 
 impl Replaceable {
     pub(super) fn new(rules: Rules, limiter: &Limiter) -> Self {
-        let (claim, no_rules) = (Mutex::new(limiter.claim(rules.limits())), Once::new());
+        let (claim, no_rules) = (Mutex::new(Some(claim(&rules, limiter))), Once::new());
         if !rules.is_empty() {
             no_rules.call_once(|| ());
         }
@@ -32,13 +32,13 @@ impl Replaceable {
     pub(super) fn replace(&self, rules: Rules, limiter: &Limiter) {
         // Replacing the rules with none is how a layer is turned off, and is no mistake.
         self.no_rules.call_once(|| ());
-        let mut claim = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut held = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
         // The old claim goes first, or a change of quota would clash with it.
-        *claim = Claim::default();
-        *claim = limiter.claim(rules.limits());
+        *held = None;
+        *held = Some(claim(&rules, limiter));
         let replaced = self.current.swap(Arc::new(rules));
         // Freeing their hooks runs the application's code, which must not be under the lock.
-        drop(claim);
+        drop(held);
         drop(replaced);
     }
 
@@ -51,4 +51,8 @@ impl Replaceable {
             );
         });
     }
+}
+
+fn claim(rules: &Rules, limiter: &Limiter) -> Claim {
+    limiter.claim(rules.limits(), rules.declare(limiter))
 }

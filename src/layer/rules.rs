@@ -6,7 +6,9 @@ use std::ops::Deref;
 use super::mistakes::Mistakes;
 use super::rule::{Options, Rule};
 use crate::error::{Error, quoted};
-use crate::limit::{Limit, MAX_LIMITS};
+use crate::limit::{Allowance, Limit, MAX_LIMITS};
+use crate::limiter::Limiter;
+use crate::settings::{Declaration, KnownLimit};
 
 #[derive(Debug, Default)]
 pub(super) struct Rules(Vec<CheckedRule>);
@@ -22,6 +24,13 @@ pub(super) struct CheckedRule {
     pub(super) mistakes: Mistakes,
 }
 
+impl CheckedRule {
+    #[inline]
+    pub(super) fn wants_receipt(&self) -> bool {
+        self.options.has_receipt || self.options.count.needs_response()
+    }
+}
+
 impl Rules {
     pub(super) fn new(rules: impl IntoIterator<Item = Rule>) -> Result<Self, Error> {
         let rules: Vec<_> = rules.into_iter().take(MAX_LIMITS + 1).collect();
@@ -32,7 +41,8 @@ impl Rules {
         }
         let (mut names, mut checked) = (HashSet::new(), Vec::<CheckedRule>::new());
         for (position, Rule { limit, options }) in rules.into_iter().enumerate() {
-            let limit: Limit = limit?;
+            // However the limit came by its quota, that is the rule's own, and no key's plan.
+            let limit = limit?.under(Allowance::Default);
             let name = limit.name();
             if let Some(fault) = options.key.fault.as_ref().or(options.routes.fault()) {
                 return Err(Error::invalid(format!("in the rule {name}: {fault}")));
@@ -53,6 +63,12 @@ impl Rules {
             checked.push(CheckedRule { position, extractor, limit, options, mistakes });
         }
         Ok(Self(checked))
+    }
+
+    pub(super) fn declare(&self, limiter: &Limiter) -> Declaration {
+        let known =
+            |rule: &CheckedRule| KnownLimit::new(&rule.limit, rule.options.key.sources.clone());
+        limiter.tuner().declare(self.iter().map(known))
     }
 
     pub(super) fn limits(&self) -> impl Iterator<Item = &Limit> {

@@ -1,14 +1,19 @@
 //! A named quota with its options, and what one call asks of it.
 
+mod allowance;
 mod charge;
 mod on_failure;
+mod plans;
 mod prefetch;
 
 use std::{num::NonZeroU32, time::Duration};
 
+pub use allowance::Allowance;
 pub use charge::Charge;
 pub use on_failure::OnFailure;
 pub(crate) use on_failure::Policy;
+use plans::Basis;
+pub(crate) use plans::Forgiveness;
 pub(crate) use prefetch::{Obstacle, Terms};
 
 use crate::clock::{self, DAY, MILLISECOND, Micros};
@@ -43,6 +48,8 @@ pub struct Limit {
     pub(crate) quota: Quota,
     /// Of the name, algorithm and period, so that a check hashes only its key.
     pub(crate) fingerprint: Fingerprint,
+    pub(crate) basis: Basis,
+    pub(crate) forgiveness: Forgiveness,
     pub(crate) lockout: Micros,
     pub(crate) shadow: bool,
     pub(crate) is_hidden: bool,
@@ -65,6 +72,8 @@ impl Limit {
             name,
             quota,
             fingerprint,
+            basis: Basis::Code,
+            forgiveness: Forgiveness::NONE,
             lockout: 0,
             shadow: false,
             is_hidden: false,
@@ -77,7 +86,8 @@ impl Limit {
     /// The same limit under another quota, such as one customer's plan.
     ///
     /// It counts on the same counters, and so keeps what a key has used, if the algorithm and the
-    /// period are the same.
+    /// period are the same. Like a rule's plans, it beats the quota in [`Settings`](crate::Settings), and
+    /// gives way to a key's override.
     ///
     /// ```
     /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
@@ -91,10 +101,10 @@ impl Limit {
     /// ```
     #[must_use]
     pub fn with_quota(mut self, quota: Quota) -> Self {
-        if (quota.algorithm, quota.period) != (self.quota.algorithm, self.quota.period) {
+        if !quota.counts_with(&self.quota) {
             self.fingerprint = fingerprint(&self.name, &quota);
         }
-        self.quota = quota;
+        (self.quota, self.basis) = (quota, Basis::Plan);
         self
     }
 

@@ -6,7 +6,9 @@ use super::waiting::{Caps, Queues};
 use super::{Limiter, Observer, Remote, Shared};
 use crate::backend::{Counters, DEFAULT_MAX_KEYS, MemoryBackend};
 use crate::decision::Decision;
-use crate::limit::OnFailure;
+use crate::limit::{Limit, OnFailure};
+use crate::settings::{KnownLimit, Tuner};
+use crate::top_keys::TopKeys;
 
 /// The settings of a [`Limiter`]. The failure policy, the fallback's cap and the denial cache
 /// concern a backend that can fail, and do nothing for the memory backend.
@@ -19,6 +21,8 @@ pub struct LimiterBuilder {
     denial_cache: Duration,
     max_waiting: Caps,
     observer: Observer,
+    keeps_top_keys: bool,
+    direct_limits: Vec<KnownLimit>,
 }
 
 impl LimiterBuilder {
@@ -30,6 +34,8 @@ impl LimiterBuilder {
             denial_cache: Duration::from_secs(1),
             max_waiting: Caps::default(),
             observer: Observer::default(),
+            keeps_top_keys: false,
+            direct_limits: Vec::new(),
         }
     }
 
@@ -125,8 +131,23 @@ impl LimiterBuilder {
         self
     }
 
+    /// Keeps each limit's most refused and fullest keys, for [`Limiter::top_keys`].
+    ///
+    /// Some keys, which may be secrets, then stay in this process's memory for up to ten minutes of traffic.
+    pub fn keep_top_keys(mut self) -> Self {
+        self.keeps_top_keys = true;
+        self
+    }
+
+    /// Tells the limiter of limits that direct calls use, so that [`Limiter::apply`] can tell their names from
+    /// misspelt ones. It knows its layers' limits already. Settings hold for a limit whether or not it is known.
+    pub fn direct_limits<'a>(mut self, limits: impl IntoIterator<Item = &'a Limit>) -> Self {
+        self.direct_limits.extend(limits.into_iter().map(|limit| KnownLimit::new(limit, None)));
+        self
+    }
+
     /// Makes the limiter.
-    pub fn build(self) -> Limiter {
+    pub fn build(mut self) -> Limiter {
         let (memory, remote) = match self.counters {
             Counters::Memory(memory) => (memory, None),
             Counters::Remote(remote) => {
@@ -135,9 +156,11 @@ impl LimiterBuilder {
                 (fallback, Some(remote))
             }
         };
+        self.observer.top_keys = self.keeps_top_keys.then(|| TopKeys::new(memory.clock().clone()));
         let queues = Arc::new(Queues::new(self.max_waiting, memory.clock().clone()));
         memory.listeners.add(queues.clone());
         remote.iter().for_each(|remote| remote.listeners().add(queues.clone()));
+        let tuner = Tuner::default();
         Limiter(Arc::new_cyclic(|this| Shared {
             memory,
             remote: remote
@@ -145,6 +168,8 @@ impl LimiterBuilder {
             observer: self.observer,
             mistakes: Default::default(),
             queues,
+            _direct_limits: tuner.declare(self.direct_limits.into_iter()),
+            tuner,
         }))
     }
 }

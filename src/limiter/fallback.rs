@@ -192,7 +192,7 @@ impl Fallback<'_> {
 fn under_share(limit: &Limit, share: Quota) -> Limit {
     let fingerprint =
         if share.is_calendar() { limit.fingerprint.and(b"remembered") } else { limit.fingerprint };
-    Limit { quota: share, fingerprint, ..limit.clone() }
+    Limit { quota: share, fingerprint, forgiveness: limit.forgiveness.of_shares(), ..limit.clone() }
 }
 
 /// A calendar's bucket holds only an hour's worth. A larger cost that is within the replica's share is

@@ -114,7 +114,10 @@ impl Limiter {
     /// Releases a unit in flight that it turns out to have taken.
     pub async fn hold(&self, limit: &Limit, key: impl Into<Key>) -> Result<Hold, Denial> {
         let key = key.into();
-        let checks = [Check::one_unit(limit, &key)];
+        let Some(limit) = self.tuned(limit, &key) else {
+            return self.conclude(&[], &[], 0).map(|_| Hold(None));
+        };
+        let checks = [Check::one_unit(&limit, &key)];
         let status = match self.is_in_memory() {
             true => self.0.memory.run_one(&checks[0]),
             false => Box::pin(self.ask(&checks)).await[0],

@@ -9,10 +9,11 @@ use crate::counter::{Check, Op};
 use crate::identity::Fingerprint;
 use crate::limit::{Charge, Limit};
 use crate::quota::Quota;
+use crate::settings::{Declaration, KnownLimit};
 
 /// A layer's hold on the names of its rules. Dropping it frees them.
-#[derive(Debug, Default)]
-pub(crate) struct Claim(Arc<()>);
+#[derive(Debug)]
+pub(crate) struct Claim(Declaration);
 
 #[derive(Debug)]
 pub(super) struct Mistakes {
@@ -26,7 +27,7 @@ pub(super) struct Mistakes {
 #[derive(Debug)]
 struct Claimed {
     quota: Quota,
-    by: Weak<()>,
+    by: Weak<[KnownLimit]>,
     has_warned: bool,
 }
 
@@ -84,8 +85,12 @@ impl Mistakes {
 impl Limiter {
     /// Notes a layer's limits, and warns if another layer counts on the same counters under another
     /// quota. Equal quotas are taken for a budget that is shared on purpose.
-    pub(crate) fn claim<'a>(&self, limits: impl Iterator<Item = &'a Limit>) -> Claim {
-        let claim = Claim::default();
+    pub(crate) fn claim<'a>(
+        &self,
+        limits: impl Iterator<Item = &'a Limit>,
+        known: Declaration,
+    ) -> Claim {
+        let claim = Claim(known);
         let mut claimed = self.0.mistakes.claimed.lock().unwrap_or_else(PoisonError::into_inner);
         // Only when the map would grow, so that building many layers stays linear.
         if claimed.len() == claimed.capacity() {

@@ -15,6 +15,8 @@ mod remote;
 #[cfg(feature = "metrics")]
 mod series;
 mod synchronous;
+mod tuning;
+mod unblock;
 mod unkept;
 mod waiting;
 
@@ -33,8 +35,9 @@ use observer::Observer;
 pub use receipt::{Receipt, Settlement};
 use remote::Remote;
 use smallvec::SmallVec;
+pub use unblock::Unblocked;
 use waiting::Queues;
-pub(crate) use waiting::{Client, longest};
+pub(crate) use waiting::{Client, Terms, Tuned, Waited, longest};
 
 use crate::backend::{Backend, MemoryCounters};
 use crate::counter::{Check, Checks, Op};
@@ -42,6 +45,7 @@ use crate::decision::{Decision, Denial, Outcome};
 use crate::error::Error;
 use crate::identity::Key;
 use crate::limit::{Charge, Limit};
+use crate::settings::{Declaration, Tuner};
 
 /// Decides whether requests may go ahead. It needs no HTTP, and clones share everything.
 ///
@@ -71,6 +75,8 @@ struct Shared {
     observer: Observer,
     mistakes: Mistakes,
     queues: Arc<Queues>,
+    tuner: Tuner,
+    _direct_limits: Declaration,
 }
 
 impl Limiter {
@@ -113,7 +119,8 @@ impl Limiter {
             return self.check_in_memory(limit, key.into());
         }
         let key = key.into();
-        let mut checks = [Check::one_unit(limit, &key)];
+        let Some(limit) = self.tuned(limit, &key) else { return self.observed(&[], &[], 0) };
+        let mut checks = [Check::one_unit(&limit, &key)];
         self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
         self.observed(&checks, &statuses, 0)
@@ -141,7 +148,8 @@ impl Limiter {
     /// # }
     /// ```
     pub async fn check_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
-        let charges = Charges::from_iter(charges);
+        let mut charges = Charges::from_iter(charges);
+        self.tune(&mut charges);
         self.0.mistakes.warn_if_never_charged(&charges);
         let mut checks = Check::of_charges(&charges);
         self.0.mistakes.refuse_unheld(&mut checks);
@@ -206,7 +214,8 @@ impl Limiter {
         &self,
         charges: impl IntoIterator<Item = Charge>,
     ) -> Result<Admission, Denial> {
-        let charges = Charges::from_iter(charges);
+        let mut charges = Charges::from_iter(charges);
+        self.tune(&mut charges);
         let mut checks = Check::of_charges(&charges);
         checks.iter_mut().for_each(|check| check.wants_receipt = true);
         let statuses = self.ask(&checks).await;
@@ -237,7 +246,8 @@ impl Limiter {
     /// What [`check_all`](Self::check_all) would decide, without charging or starting a lockout.
     /// Cancelling it has no effect.
     pub async fn peek_all(&self, charges: impl IntoIterator<Item = Charge>) -> Decision {
-        let charges = Charges::from_iter(charges);
+        let mut charges = Charges::from_iter(charges);
+        self.tune(&mut charges);
         self.peek_checks(Check::of_charges(&charges)).await
     }
 
@@ -275,7 +285,8 @@ impl Limiter {
     /// Has no effect.
     pub async fn usage(&self, limit: &Limit, key: impl Into<Key>) -> Result<Outcome, Error> {
         let key = key.into();
-        let check = Check::one_unit(limit, &key).peek();
+        let (limit, is_lifted) = self.tuned_or_lifted(limit, &key);
+        let check = Check::new(&limit, &key, 1, Op::Peek { need: (!is_lifted).into() });
         let status = match &self.0.remote {
             Some(remote) => Box::pin(remote.read(check)).await?,
             None => self.0.memory.run_one(&check),
@@ -306,14 +317,16 @@ impl Limiter {
     /// ```
     pub async fn charge(&self, limit: &Limit, key: impl Into<Key>, cost: u64) -> Outcome {
         let key = key.into();
-        let mut checks = [Check::new(limit, &key, cost, Op::charge(cost))];
+        let (limit, is_lifted) = self.tuned_or_lifted(limit, &key);
+        let op = if is_lifted { Op::Peek { need: 0 } } else { Op::charge(cost) };
+        let mut checks = [Check::new(&limit, &key, cost, op)];
         self.0.mistakes.refuse_unheld(&mut checks);
         let statuses = self.ask(&checks).await;
         Outcome { name: limit.name.clone(), key: key.into_framed(), status: statuses[0] }
     }
 
     /// Forgets a key's use of a limit, and its lockout. Earlier receipts then refund nothing, and
-    /// earlier holds count no more.
+    /// earlier holds count no more. To know what there was to forget, call [`unblock`](Self::unblock).
     ///
     /// If it is cancelled, the backend's counter may or may not be reset.
     ///
@@ -338,7 +351,13 @@ impl Limiter {
     /// # }
     /// ```
     pub async fn reset(&self, limit: &Limit, key: impl Into<Key>) -> Result<(), Error> {
-        self.write(Check::new(limit, &key.into(), 0, Op::Reset)).await
+        let key = key.into();
+        self.reset_counter(&self.tuned_or_lifted(limit, &key).0, &key).await
+    }
+
+    /// For a limit that is under the settings already.
+    pub(crate) async fn reset_counter(&self, limit: &Limit, key: &Key) -> Result<(), Error> {
+        self.write(Check::new(limit, key, 0, Op::Reset)).await
     }
 
     /// Waits until the backend has dealt with the settlements made so far, by this limiter or another

@@ -4,16 +4,19 @@ use std::{borrow::Borrow, fmt};
 
 use tracing::Level;
 
+use super::Limiter;
 use crate::backend::remote::Answers;
 use crate::clock::Micros;
 use crate::counter::{Check, Status};
 use crate::decision::{Decision, Outcome};
+use crate::top_keys::{TopKey, TopKeys};
 
 type Hook = Box<dyn Fn(&Decision) + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct Observer {
     hooks: Vec<Hook>,
+    pub(super) top_keys: Option<TopKeys>,
     #[cfg(feature = "metrics")]
     series: super::series::Series,
 }
@@ -25,7 +28,6 @@ impl Observer {
 
     /// Calls `decision` only if someone will read it.
     #[inline]
-    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
     pub(super) fn decided<D: Borrow<Decision>>(
         &self,
         checks: &[Check<'_>],
@@ -34,6 +36,9 @@ impl Observer {
     ) {
         #[cfg(feature = "metrics")]
         self.series.count(checks, statuses);
+        if let Some(top_keys) = &self.top_keys {
+            top_keys.note(checks, statuses);
+        }
         if !self.hooks.is_empty() || (statuses.iter().any(|status| !status.fits) && is_traced()) {
             self.report(decision().borrow());
         }
@@ -55,6 +60,32 @@ impl Observer {
         #[cfg(feature = "metrics")]
         let call = super::series::time(call);
         call.await
+    }
+}
+
+impl Limiter {
+    /// Each limit's 50 most refused keys and its 50 fullest others, over the last five to ten minutes in
+    /// this process. The most refused come first, and then the fullest.
+    ///
+    /// It is empty unless the limiter [keeps them](crate::LimiterBuilder::keep_top_keys). The
+    /// [runbook](crate::guide::runbook#who-is-refused) says how exact the counts are.
+    ///
+    /// ```
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    ///
+    /// let limiter = Limiter::builder(MemoryBackend::new()).keep_top_keys().build();
+    /// let api = Limit::new("api", Quota::per_day(2))?;
+    /// for user in ["ada", "grace", "ada", "ada"] {
+    ///     let _decision = limiter.check_sync(&api, user)?;
+    /// }
+    ///
+    /// let [first, second] = &limiter.top_keys()[..] else { panic!() };
+    /// assert_eq!((&first.key, first.refused), (&"ada".into(), 1));
+    /// assert_eq!((&second.key, second.share_used), (&"grace".into(), 0.5));
+    /// # Ok::<(), tower_quota::Error>(())
+    /// ```
+    pub fn top_keys(&self) -> Vec<TopKey> {
+        self.0.observer.top_keys.as_ref().map_or_else(Vec::new, TopKeys::list)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Reports to the `metrics` crate. No label ever holds a key.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -8,14 +9,18 @@ use metrics::{Key, Label, Level, Metadata, histogram};
 use quick_cache::sync::Cache;
 
 use crate::backend::remote::Answers;
-use crate::clock::Micros;
+use crate::clock::{MILLISECOND, Micros};
 use crate::counter::{self, Check, Origin, Status};
 use crate::identity::Name;
 use crate::metric::{self, SharedGauge};
+use crate::top_keys::share_used;
 
 /// Naming a series by its labels allocates, so the names of this many are kept. Its handle is not:
 /// an exporter deletes a series that is idle, and an old handle then records to nothing.
 const KEPT_SERIES: usize = 4_096;
+/// The most decisions of one thread and millisecond whose share is recorded. An exporter keeps every
+/// sample until it is scraped, so a flood would otherwise fill memory.
+const SHARES_PER_MILLISECOND: u32 = 100;
 static METADATA: Metadata<'static> =
     Metadata::new("tower_quota", Level::INFO, Some(module_path!()));
 
@@ -23,6 +28,7 @@ static METADATA: Metadata<'static> =
 enum Event {
     Decision(&'static str),
     Fallback,
+    ShareUsed,
 }
 
 pub(super) struct Series {
@@ -39,6 +45,7 @@ impl Default for Series {
 impl Series {
     pub(super) fn count(&self, checks: &[Check<'_>], statuses: &[Status]) {
         let admitted = counter::admits(statuses);
+        let is_sampled = statuses.first().is_some_and(|first| is_sampled(first.now));
         for (check, status) in checks.iter().zip(statuses) {
             let label = match status {
                 Status { fits: true, .. } if admitted => "admitted",
@@ -51,12 +58,25 @@ impl Series {
             if status.origin != Origin::Backend {
                 self.increment(&check.limit.name, Event::Fallback);
             }
+            if is_sampled && status.origin != Origin::Uncounted {
+                let series = self.named(&check.limit.name, Event::ShareUsed);
+                metrics::with_recorder(|recorder| {
+                    recorder.register_histogram(&series, &METADATA).record(share_used(status))
+                });
+            }
         }
     }
 
     fn increment(&self, name: &Name, event: Event) {
+        let series = self.named(name, event);
+        metrics::with_recorder(|recorder| {
+            recorder.register_counter(&series, &METADATA).increment(1)
+        });
+    }
+
+    fn named(&self, name: &Name, event: Event) -> Arc<Key> {
         let wanted = (name.clone(), event);
-        let series = self.names.get(&wanted).unwrap_or_else(|| {
+        self.names.get(&wanted).unwrap_or_else(|| {
             // Not as the limiter is built, since the recorder may be installed later.
             if !self.is_described.swap(true, Relaxed) {
                 metric::describe_all();
@@ -67,14 +87,20 @@ impl Series {
                     Key::from_parts(metric::DECISIONS, vec![limit, Label::new("outcome", outcome)])
                 }
                 Event::Fallback => Key::from_parts(metric::FALLBACKS, vec![limit]),
+                Event::ShareUsed => Key::from_parts(metric::USED_RATIO, vec![limit]),
             });
             self.names.insert(wanted, series.clone());
             series
-        });
-        metrics::with_recorder(|recorder| {
-            recorder.register_counter(&series, &METADATA).increment(1)
-        });
+        })
     }
+}
+
+fn is_sampled(now: Micros) -> bool {
+    thread_local!(static SAMPLED: Cell<(Micros, u32)> = const { Cell::new((0, 0)) });
+    let (millisecond, (last, count)) = (now / MILLISECOND, SAMPLED.get());
+    let count = if millisecond == last { count.saturating_add(1) } else { 1 };
+    SAMPLED.set((millisecond, count));
+    count <= SHARES_PER_MILLISECOND
 }
 
 /// Failures are left out: behind an open breaker they take no time, and would hide the trend.

@@ -38,6 +38,8 @@ impl Limiter {
 
     /// One unit of one limit. Its lists are arrays, and its key moves into the decision.
     pub(super) fn check_in_memory(&self, limit: &Limit, key: Key) -> Decision {
+        let Some(limit) = self.tuned(limit, &key) else { return self.observed(&[], &[], 0) };
+        let limit = &*limit;
         if limit.quota.is_in_flight() {
             // A check cannot hold units, and this denies it and logs why.
             return self.check_all_at_once(&[Charge::new(limit, key)]);
@@ -65,6 +67,7 @@ impl Limiter {
         if (1..=MAX_LIMITS).contains(&collected.len()) && !self.is_in_memory() {
             return Err(needs_memory());
         }
+        self.tune(&mut collected);
         Ok(self.check_all_at_once(&collected))
     }
 

@@ -7,6 +7,7 @@ use http::{Extensions, HeaderMap, Response, StatusCode};
 
 use super::{PaceLayer, upstream};
 use crate::clock::Micros;
+use crate::counter::OwnedCheck;
 use crate::layer::Applied;
 use crate::limiter::{Admission, Hold};
 use crate::response::ResponseStatus;
@@ -19,7 +20,7 @@ use crate::response::ResponseStatus;
 pub struct PacedCall {
     layer: Arc<PaceLayer>,
     /// In the order of the admission's outcomes.
-    limits: Vec<Applied>,
+    limits: Vec<(OwnedCheck, Applied)>,
     admission: Admission,
     hold: Option<Hold>,
     sent: Micros,
@@ -28,7 +29,7 @@ pub struct PacedCall {
 impl PacedCall {
     pub(super) fn new(
         layer: Arc<PaceLayer>,
-        limits: Vec<Applied>,
+        limits: Vec<(OwnedCheck, Applied)>,
         admission: Admission,
         hold: Option<Hold>,
     ) -> Self {
@@ -61,13 +62,16 @@ impl PacedCall {
 
     async fn pause(&self, response: &Response<()>) {
         let PaceLayer { limiter, pauses, pause_from, max_pause, .. } = &*self.layer;
-        let checks = || self.limits.iter().map(|limit| limit.check.as_check()).enumerate();
+        let checks = || self.limits.iter().map(|(check, _)| check.as_check()).enumerate();
         // A pause would hold no call back under a shadow, or where the call needs nothing.
         let narrowest = checks().rfind(|(_, check)| !check.limit.shadow && check.op.need() > 0);
         let narrowest = narrowest.map_or(0, |(index, _)| index);
 
         let asked = upstream::read(response.status(), response.headers(), limiter.now());
-        let counter = self.limits[narrowest].check.as_check().counter();
+        // The settings may have turned every limit off.
+        let Some(counter) = checks().nth(narrowest).map(|(_, check)| check.counter()) else {
+            return;
+        };
         let length = pauses.length(counter, asked, self.sent, limiter.clock().steady_now());
 
         let pausing = checks().filter_map(|(index, check)| {
@@ -83,13 +87,13 @@ impl PacedCall {
     /// A gRPC status that comes in the trailers is not seen, so such a call stays charged.
     async fn settle(&self, response: &Response<()>) {
         let Some(status) = ResponseStatus::of(response) else { return };
-        let settlements = self.limits.iter().enumerate().filter_map(|(index, limit)| {
+        let settlements = self.limits.iter().enumerate().filter_map(|(index, (check, limit))| {
             let receipt = || self.admission.take_receipt_at(index);
             match limit.counts(status) {
                 // Cancelling would lift a pause that is taken for a lockout.
                 false => receipt().map(|receipt| receipt.settle(0)),
                 true if limit.has_receipt => None,
-                true => receipt().map(|receipt| receipt.settle(limit.check.cost)),
+                true => receipt().map(|receipt| receipt.settle(check.cost)),
             }
         });
         // One that fails is counted in the limiter's health.
@@ -103,7 +107,7 @@ impl PacedCall {
             let inner_hold = extensions.remove::<Hold>();
             extensions.insert(hold.and(inner_hold));
         }
-        if self.limits.iter().any(|limit| limit.has_receipt) {
+        if self.limits.iter().any(|(_, limit)| limit.has_receipt) {
             extensions.insert(self.admission);
         }
     }

@@ -88,11 +88,13 @@ impl PaceLayer {
     /// The key is the host's name as lower-case text, without the port. Calls that name no host, as
     /// on a tonic `Channel`, share one counter, so give each such upstream a limit of its own name.
     pub fn new(limiter: Limiter, limit: Limit) -> Self {
+        let rules =
+            OutgoingRules::new(&limiter, &limit, []).expect("a limit alone is a valid rule");
         Self {
             limiter,
             limit,
             key: key::from_fn(host),
-            rules: Arc::default(),
+            rules: Arc::new(rules),
             max_wait: Duration::from_secs(60),
             max_pause: Duration::from_secs(600),
             pause_from: None,
@@ -141,7 +143,7 @@ impl PaceLayer {
     ///
     /// If a rule is invalid, if two limits have one name, or if there are more than 63 rules.
     pub fn rules(mut self, rules: impl IntoIterator<Item = Rule>) -> Result<Self, Error> {
-        self.rules = Arc::new(OutgoingRules::new(&self.limit, rules)?);
+        self.rules = Arc::new(OutgoingRules::new(&self.limiter, &self.limit, rules)?);
         Ok(self)
     }
 

@@ -73,7 +73,7 @@ impl Pauses {
             unstored.insert(counter, latest);
         }
         // A failure is the backend's, and is logged already.
-        if limiter.pause(check.limit, check.key, length).await.is_ok() {
+        if limiter.pause_counter(check.limit, check.key, length).await.is_ok() {
             self.tables().unstored.remove_if(&counter, |&latest| latest <= ends);
         }
     }

@@ -10,12 +10,15 @@ use crate::counter::{self, Check, Status};
 use crate::decision::Denial;
 use crate::identity::Key;
 use crate::layer::Applied;
-use crate::limiter::{self, Admission, Client};
+use crate::limit::Charge;
+use crate::limiter::{self, Admission, Client, Terms, Tuned, Waited};
 use crate::response;
 
 pub(super) struct Turn {
     layer: Arc<PaceLayer>,
     /// The layer's own limit, and then the rules that apply.
+    charges: Vec<Charge>,
+    /// One for each charge.
     limits: Vec<Applied>,
     arrived: Micros,
     #[cfg_attr(not(feature = "tonic"), allow(dead_code, reason = "only tonic has a status"))]
@@ -26,9 +29,9 @@ pub(super) struct Turn {
 impl Turn {
     pub(super) fn new(layer: Arc<PaceLayer>, request: &Parts) -> Result<Self, BoxError> {
         let key = layer.key.extract(request)?.unwrap_or_else(Key::missing);
-        let mut limits = vec![Applied::plain(Check::one_unit(&layer.limit, &key).into_owned())];
-        limits.extend(layer.rules.apply(request)?);
+        let (charges, limits) = layer.rules.apply(&layer.limiter, key, request)?;
         Ok(Self {
+            charges,
             limits,
             arrived: layer.limiter.clock().steady_now(),
             is_grpc: response::is_grpc(&request.headers),
@@ -43,66 +46,51 @@ impl Turn {
 
     /// How far its longest waits can be put back, and still end within its time-out.
     pub(super) fn spare_time(&self) -> Micros {
-        self.timeout() - self.max_waits(0).into_iter().max().unwrap_or(0)
+        self.timeout() - self.terms(0).iter().map(|it| it.max_wait).max().unwrap_or(0)
     }
 
     /// Waits until the call is admitted, with its client ready and no pause in force.
     pub(super) async fn wait(self, client: Option<&dyn Client>) -> Result<PacedCall, Denial> {
         let limiter = &self.layer.limiter;
-        let checks: Vec<_> = self.limits.iter().map(|limit| limit.check.as_check()).collect();
         let mut waited = 0;
-        let statuses = loop {
+        let (tuned, statuses) = loop {
+            let (tuned, terms) = (Tuned::new(limiter, &self.charges), self.terms(waited));
+            let checks = tuned.checks(&terms);
             if let Some(paused) = self.layer.pauses.unstored(limiter, &checks) {
-                let Some(length) = self.wait_for_pause(&checks, &paused, waited) else {
-                    break paused;
+                let Some(length) = wait_for_pause(&checks, &paused, tuned.kept(&terms)) else {
+                    break (tuned, paused);
                 };
                 client.inspect(|client| client.release());
                 limiter.clock().sleep_until(limiter.clock().steady_now() + length).await;
                 waited += length;
                 continue;
             }
-            let max_waits = self.max_waits(waited);
-            let (statuses, queued) = limiter.ask_waiting_with(&checks, &max_waits, client).await;
+            let Waited { tuned, statuses, waited: queued } =
+                limiter.ask_waiting(&self.charges, &terms, client).await;
+            let checks = tuned.checks(&terms);
             waited += queued;
             // The backend may have admitted the call without knowing of a pause that came meanwhile.
             if !counter::admits(&statuses) || self.layer.pauses.unstored(limiter, &checks).is_none()
             {
-                break statuses;
+                break (tuned, statuses);
             }
             limiter.give_back(&checks, &statuses);
         };
+        let checks = tuned.checks(&self.terms(waited));
         let hold = limiter.conclude(&checks, &statuses, waited).map_err(|it| self.explain(it))?;
         let admission = Admission::new(limiter, &checks, &statuses, waited, None, None);
-        Ok(PacedCall::new(self.layer, self.limits, admission, hold))
-    }
-
-    /// The time until the pauses end, if each of the paused limits allows the call to wait for that.
-    fn wait_for_pause(
-        &self,
-        checks: &[Check<'_>],
-        statuses: &[Status],
-        waited: Micros,
-    ) -> Option<Micros> {
-        let mut longest = 0;
-        for ((check, status), max_wait) in checks.iter().zip(statuses).zip(self.max_waits(waited)) {
-            // Under a limit with a lockout, a pause is taken for one.
-            let length = if status.refuses() { status.locked_for() } else { 0 };
-            if length > if check.limit.lockout > 0 { 0 } else { max_wait } {
-                return None;
-            }
-            longest = longest.max(length);
-        }
-        Some(longest)
+        let limits = checks.iter().map(|check| check.into_owned()).zip(tuned.kept(self.limits));
+        Ok(PacedCall::new(self.layer, limits.collect(), admission, hold))
     }
 
     /// What is left of each limit's longest wait. It falls to 0 only if it was 0, since a call that may
     /// not wait at all would pass those who do.
-    fn max_waits(&self, waited: Micros) -> Vec<Micros> {
+    fn terms(&self, waited: Micros) -> Vec<Terms> {
         let elapsed = self.layer.limiter.clock().steady_now().saturating_sub(self.arrived);
         let left = |limit: &Applied| {
             let whole = limit.max_wait.unwrap_or(limiter::longest(self.layer.max_wait));
             let left = whole.saturating_sub(waited).min(self.timeout().saturating_sub(elapsed));
-            left.max(whole.min(1))
+            Terms { max_wait: left.max(whole.min(1)), wants_receipt: limit.wants_receipt() }
         };
         self.limits.iter().map(left).collect()
     }
@@ -120,4 +108,22 @@ impl Turn {
         }
         denial
     }
+}
+
+/// The time until the pauses end, if each of the paused limits allows the call to wait for that.
+fn wait_for_pause<'a>(
+    checks: &[Check<'_>],
+    statuses: &[Status],
+    terms: impl Iterator<Item = &'a Terms>,
+) -> Option<Micros> {
+    let mut longest = 0;
+    for ((check, status), terms) in checks.iter().zip(statuses).zip(terms) {
+        // Under a limit with a lockout, a pause is taken for one.
+        let length = if status.refuses() { status.locked_for() } else { 0 };
+        if length > if check.limit.lockout > 0 { 0 } else { terms.max_wait } {
+            return None;
+        }
+        longest = longest.max(length);
+    }
+    Some(longest)
 }

@@ -119,6 +119,23 @@ impl<'a> Clauses<'a> {
     }
 }
 
+/// Reads a date as a quota's `until` does: without a time it is that day's start, and without an offset or
+/// a zone it is in UTC.
+#[cfg(feature = "serde")]
+pub(crate) fn parse_instant(text: &str) -> Result<jiff::Timestamp, String> {
+    let Date { local, offset, zone } = Date::parse(&text.to_lowercase())?;
+    let instant = match offset {
+        Some(offset) => offset.to_timestamp(local),
+        None => zone.unwrap_or(Zone::UTC).instant(local),
+    };
+    // Only the last day of the year 9999 is out of range, and people write it for "never".
+    Ok(instant.unwrap_or(if local.year() > 0 {
+        jiff::Timestamp::MAX
+    } else {
+        jiff::Timestamp::MIN
+    }))
+}
+
 /// A date as it was written.
 struct Date {
     local: jiff::civil::DateTime,

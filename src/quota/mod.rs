@@ -15,6 +15,8 @@ use std::time::Duration;
 pub use algorithm::Algorithm;
 use calendar::Calendar;
 pub(crate) use calendar::Window;
+#[cfg(feature = "serde")]
+pub(crate) use calendar_text::parse_instant;
 
 use crate::clock::{self, DAY, HOUR, MILLISECOND, MINUTE, Micros, SECOND};
 use crate::error::Error;
@@ -267,6 +269,19 @@ impl Quota {
     /// This without its zone and anchor, which matter only as a window opens.
     pub(crate) fn unanchored(&self) -> Self {
         Self { calendar: Calendar::DEFAULT, ..*self }
+    }
+
+    /// If this is a calendar that names no zone and no anchor, it takes those of `other`. A new amount then
+    /// leaves a customer's billing day where it is.
+    pub(crate) fn on_calendar_of(self, other: &Self) -> Self {
+        let inherits = self.calendar == Calendar::DEFAULT && self.counts_with(other);
+        if inherits { Self { calendar: other.calendar, ..self } } else { self }
+    }
+
+    /// Whether one limit has the same counters under both.
+    #[inline]
+    pub(crate) fn counts_with(&self, other: &Self) -> bool {
+        (self.algorithm, self.period) == (other.algorithm, other.period)
     }
 
     /// Whether the two allow the same amounts. Two quotas of one counter differ in nothing else but

@@ -18,11 +18,11 @@ macro_rules! nameable {
 }
 
 nameable!(Copied: Clone, Copy, Debug, PartialEq, Eq;
-    Algorithm, Allowance, HeaderStyle, KeyId, OnFailure, OnMissingKey, PeerAddr, Quota, ResponseStatus, Verdict);
-nameable!(Compared: Clone, Debug, PartialEq, Eq; Charge, Decision, Denial, Key, Limit, Networks, Outcome);
+    Algorithm, Allowance, HeaderStyle, KeyId, Mode, OnFailure, OnMissingKey, PeerAddr, Quota, ResponseStatus, Unblocked, Verdict);
+nameable!(Compared: Clone, Debug, PartialEq, Eq; Charge, Decision, Denial, Key, KeyOrId, Limit, Networks, Outcome, Settings);
 nameable!(Cloned: Clone, Debug;
     Admission, Clock, Count, Error, Extractor, FaultyBackend, Health, Limiter, ManualClock, Pace<Router>, PaceLayer, Proxies,
-    PostgresBackend, StoreBackend, StoreWrite<'static>, RateLimit<Router>, RateLimitLayer, RedisBackend, Refusal, RedisCredentials, Rule);
+    PostgresBackend, StoreBackend, StoreWrite<'static>, RateLimit<Router>, RateLimitLayer, RedisBackend, Refusal, RedisCredentials, Rule, TopKey);
 nameable!(Owned: Debug;
     LimiterBuilder, MemoryBackend, Meter, PacedCall, RateLimitLayerBuilder, PostgresBuilder, StoreBatch, StoreBuilder, Receipt, RedisBuilder, ResponseBody<String>, Settlement);
 nameable!(Polled: Debug; ResponseFuture<Router, Body>);
@@ -53,6 +53,7 @@ async fn every_future_can_be_spawned() {
         assert!(PostgresBackend::connect("no URL").await.is_err());
         limiter.reset(&limit, &names[0]).await.unwrap();
         limiter.flush().await.unwrap();
+        limiter.unblock(limiter.peek(&limit, 1).await.outcomes(), &[]).await.unwrap();
         limiter.charge(&limit, &names[0], 1).await;
         assert!(limiter.check(&limit, &names[0]).await.is_admitted());
         assert!(

@@ -22,6 +22,7 @@ mod memory;
 #[cfg(feature = "metrics")]
 mod meters;
 mod modules;
+mod on_call;
 mod outages;
 mod pace;
 mod picture;

@@ -49,6 +49,9 @@ fn metrics_count_by_limit_and_outcome_and_never_by_key() {
         ("tower_quota_evictions_total", 1),
         ("tower_quota_fallbacks_total limit=narrow", 1),
         ("tower_quota_fallbacks_total limit=wide", 2),
+        ("tower_quota_used_ratio limit=narrow", 2),
+        ("tower_quota_used_ratio limit=trial", 2),
+        ("tower_quota_used_ratio limit=wide", 4),
     ];
     assert_eq!(found, expected.map(|(name, count)| (name.to_owned(), count)).into());
 }

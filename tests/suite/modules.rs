@@ -24,7 +24,8 @@ fn modules_import_only_from_the_rows_above_them_in_the_architecture_page() {
                 let source = std::fs::read_to_string(&file).unwrap();
                 let code = source.lines().filter(|line| !line.trim_start().starts_with("//"));
                 for path in code.flat_map(|line| line.split("crate::").skip(1)) {
-                    let used = path.split(|c: char| !c.is_alphanumeric()).next().unwrap();
+                    let used =
+                        path.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
                     assert!(allowed.contains(&used), "{} uses crate::{used}", file.display());
                 }
             }

@@ -96,7 +96,10 @@ impl Storage {
     #[inline]
     pub(super) fn fits(&mut self, slot: &Slot, check: &Check<'_>, now: Now) -> bool {
         with_usage_type!(check.quota().algorithm, U => {
-            self.inspect::<U, _>(slot, |counter, _| counter.fits(check, now.under(check.quota())))
+            self.inspect::<U, _>(slot, |counter, _| {
+                counter.forgive(check);
+                counter.fits(check, now.under(check.quota()))
+            })
         })
     }
 
@@ -163,11 +166,11 @@ impl Storage {
     fn inspect<U: Stored, T>(
         &mut self,
         slot: &Slot,
-        read: impl FnOnce(&Counter<U>, &Quota) -> T,
+        read: impl FnOnce(&mut Counter<U>, &Quota) -> T,
     ) -> T {
         let extension = self.extension(slot);
-        let counter = self.load::<U>(slot, &extension);
-        let result = read(&counter, &self.quotas[extension.quota]);
+        let mut counter = self.load::<U>(slot, &extension);
+        let result = read(&mut counter, &self.quotas[extension.quota]);
         counter.usage.put_back(slot, self);
         result
     }
@@ -182,6 +185,7 @@ impl Storage {
     ) -> Effect {
         let (now, extension) = (step.now.under(check.quota()), self.extension(slot));
         let mut counter = self.load::<U>(slot, &extension);
+        counter.forgive(check);
         let is_same_quota = self.quotas[extension.quota].has_amounts_of(check.quota());
         if counter.generation == 0 && (check.wants_receipt || matches!(check.op, Op::Refund { .. }))
         {

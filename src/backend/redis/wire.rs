@@ -8,7 +8,7 @@
 //! | header | now or -1 for Redis's own, expiry margin, u32 generation for new counters, u16 quota count |
 //! | parts of the script to build | a u8 each for buckets, fixed windows, sliding windows, logs, quotas in flight, calendars, locks or refunds, and repeats |
 //! | the short way | a u8 that says whether the program is a lone take from a bucket |
-//! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout |
+//! | each quota | u8 algorithm, period, limit, capacity, ceiling, lockout, the limit from which and the time before which an excess is forgiven |
 //! | each calendar quota | the start and the end of its present window, of the one before and of the one after; those of the window up to its exact end, or 0; how much longer to keep a window past that |
 //! | each instruction | u8 kind, u16 first and last key number, u16 quota number, need, amount |
 //! | after a refund | u32 generation, instant of the charge, running total after it |
@@ -25,6 +25,7 @@ use bytes::BufMut;
 use super::group::{Group, Step};
 use crate::clock::{Clock, Micros};
 use crate::counter::{Lease, Op, Ticket};
+use crate::limit::Forgiveness;
 use crate::quota::{Algorithm, MAX_USED, Quota};
 
 pub(super) struct Arguments<'a> {
@@ -121,7 +122,7 @@ struct Instruction {
 struct Program<'a> {
     keys: Numbering<&'a str>,
     /// Each with its lockout.
-    quotas: Numbering<(Quota, Micros)>,
+    quotas: Numbering<(Quota, Micros, Forgiveness)>,
     instructions: Vec<Instruction>,
 }
 
@@ -151,7 +152,8 @@ impl<'a> Program<'a> {
             Op::Pause { length } => length,
             op => op.take(),
         };
-        let quota = self.quotas.number((*check.quota(), lockout));
+        let forgiveness = check.forgiveness().unwrap_or(Forgiveness::NONE);
+        let quota = self.quotas.number((*check.quota(), lockout, forgiveness));
         let action = Action { kind, quota, need: check.op.need(), amount };
         let key = self.keys.number(&step.redis_key);
         let lease = check.quota().is_in_flight().then(|| check.lease.copied().unwrap_or_default());
@@ -175,15 +177,17 @@ impl<'a> Program<'a> {
         let [Instruction { action, last_key: 1, .. }] = &self.instructions[..] else {
             return false;
         };
-        let (quota, _) = self.quotas.in_order[0];
+        let (quota, _, forgiveness) = self.quotas.in_order[0];
         quota.algorithm == Algorithm::TokenBucket
+            && forgiveness.before == 0
             && action.kind == Opcode::Decide
             && action.need > 0
             && action.need == action.amount
     }
 
     fn parts_to_build(&self) -> [bool; 8] {
-        let uses = |algorithm| self.quotas.in_order.iter().any(|(it, _)| it.algorithm == algorithm);
+        let uses =
+            |algorithm| self.quotas.in_order.iter().any(|(it, ..)| it.algorithm == algorithm);
         [
             uses(Algorithm::TokenBucket),
             uses(Algorithm::FixedWindow) || uses(Algorithm::AlignedWindow),
@@ -191,7 +195,7 @@ impl<'a> Program<'a> {
             uses(Algorithm::SlidingLog),
             uses(Algorithm::InFlight),
             uses(Algorithm::Calendar),
-            self.quotas.in_order.iter().any(|&(_, lockout)| lockout > 0)
+            self.quotas.in_order.iter().any(|&(_, lockout, _)| lockout > 0)
                 || self.has_kind(|kind| matches!(kind, Opcode::Refund(_) | Opcode::Pause)),
             self.has_kind(|kind| matches!(kind, Opcode::Repeat(_))),
         ]
@@ -199,7 +203,7 @@ impl<'a> Program<'a> {
 
     fn to_bytes(&self, supplied_clock: Option<&Clock>, server_time: Option<Micros>) -> Vec<u8> {
         let quotas = &self.quotas.in_order;
-        let mut bytes = Vec::with_capacity(31 + 41 * quotas.len() + 25 * self.instructions.len());
+        let mut bytes = Vec::with_capacity(31 + 57 * quotas.len() + 25 * self.instructions.len());
         let supplied_time = supplied_clock.map(Clock::now);
         bytes.put_f64_le(supplied_time.map_or(-1.0, |now| now as f64));
         put_numbers(&mut bytes, [supplied_clock.map_or(0, Clock::expiry_margin)]);
@@ -207,13 +211,16 @@ impl<'a> Program<'a> {
         bytes.put_u16_le(quotas.len() as u16);
         bytes.extend(self.parts_to_build().map(u8::from));
         bytes.put_u8(self.is_lone_take().into());
-        for (quota, lockout) in quotas {
+        for (quota, lockout, forgiveness) in quotas {
             bytes.put_u8(code(quota.algorithm));
             put_numbers(&mut bytes, [quota.period, quota.limit, quota.capacity]);
-            put_numbers(&mut bytes, [quota.ceiling(), *lockout]);
+            put_numbers(
+                &mut bytes,
+                [quota.ceiling(), *lockout, forgiveness.from_limit, forgiveness.before],
+            );
         }
         let mut time = supplied_time.or(server_time);
-        for (quota, _) in quotas.iter().filter(|(quota, _)| quota.is_calendar()) {
+        for (quota, ..) in quotas.iter().filter(|(quota, ..)| quota.is_calendar()) {
             put_windows(&mut bytes, quota, *time.get_or_insert_with(|| Clock::system().now()));
         }
         self.instructions.iter().for_each(|instruction| instruction.put(&mut bytes));

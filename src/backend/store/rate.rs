@@ -39,6 +39,10 @@ impl<U: Stored> Rate<U> {
 }
 
 impl<U: Stored> Value for Rate<U> {
+    fn forgive(&mut self, check: &Check<'_>) {
+        self.counter.forgive(check);
+    }
+
     fn fits(&self, check: &Check<'_>, now: Micros) -> bool {
         self.counter.fits(check, now)
     }

@@ -5,11 +5,13 @@
 //! caller gave up.
 //!
 //! A [`waiter`] puts its [`question`] to the backend, and between answers has a place in one of the
-//! [`queues`]. Each [`queue`] keeps its requests in order, and gives them [`turns`] to ask.
+//! [`queues`]. Each [`queue`] keeps its requests in order, and gives them [`turns`] to ask. A request's checks
+//! are [`tuned`] by the settings, and are made again when those change.
 
 mod question;
 mod queue;
 mod queues;
+mod tuned;
 mod turns;
 mod waiter;
 
@@ -19,7 +21,8 @@ use std::time::Duration;
 use question::Question;
 pub(super) use queues::{Caps, Queues};
 use smallvec::SmallVec;
-use waiter::Waiter;
+pub(crate) use tuned::{Terms, Tuned};
+use waiter::{Seniority, Waiter};
 
 use super::{Admission, Limiter};
 use crate::clock::{self, Micros};
@@ -40,6 +43,14 @@ pub(crate) trait Client: Sync {
 
     /// Gives up what being ready has reserved, since the request is about to sleep.
     fn release(&self);
+}
+
+/// How a request that could wait has ended.
+pub(crate) struct Waited<'a> {
+    /// Its charges, as they were last asked about.
+    pub(crate) tuned: Tuned<'a>,
+    pub(crate) statuses: Vec<Status>,
+    pub(crate) waited: Micros,
 }
 
 impl Limiter {
@@ -85,11 +96,10 @@ impl Limiter {
         max_wait: Duration,
     ) -> Result<Admission, Denial> {
         let charges: Vec<_> = charges.into_iter().collect();
-        let mut checks = Check::of_charges(&charges).into_vec();
-        checks.iter_mut().for_each(|check| check.wants_receipt = true);
-        let max_waits = SmallVec::<[_; 2]>::from_elem(longest(max_wait), checks.len());
-        let (statuses, waited) = self.ask_waiting(&checks, &max_waits).await;
-        self.admission(&checks, &statuses, waited)
+        let terms = Terms { max_wait: longest(max_wait), wants_receipt: true };
+        let terms = SmallVec::<[_; 2]>::from_elem(terms, charges.len());
+        let Waited { tuned, statuses, waited } = self.ask_waiting(&charges, &terms, None).await;
+        self.admission(&tuned.checks(&terms), &statuses, waited)
     }
 
     /// Refuses a key for `duration` (366 days at most), whatever its quota, on every replica.
@@ -130,38 +140,57 @@ impl Limiter {
         key: impl Into<Key>,
         duration: Duration,
     ) -> Result<(), Error> {
+        let key = key.into();
+        self.pause_counter(&self.tuned_or_lifted(limit, &key).0, &key, duration).await
+    }
+
+    /// For a limit that is under the settings already.
+    pub(crate) async fn pause_counter(
+        &self,
+        limit: &Limit,
+        key: &Key,
+        duration: Duration,
+    ) -> Result<(), Error> {
         match longest(duration) {
             0 => Ok(()),
-            length => self.write(Check::new(limit, &key.into(), 0, Op::Pause { length })).await,
+            length => self.write(Check::new(limit, key, 0, Op::Pause { length })).await,
         }
     }
 
-    /// [`ask`](Self::ask), where each check may hold the request back for its own longest wait. Also
-    /// returns how long the request waited.
-    pub(crate) fn ask_waiting(
+    /// [`ask`](Self::ask), where each charge may hold the request back for its own longest wait. The charges
+    /// are not yet under the settings. A [`Client`] may have to send the request.
+    pub(crate) async fn ask_waiting<'a>(
         &self,
-        checks: &[Check<'_>],
-        max_waits: &[Micros],
-    ) -> impl Future<Output = (Vec<Status>, Micros)> {
-        self.ask_waiting_with(checks, max_waits, None)
-    }
-
-    /// The same, for a request that a [`Client`] may have to send.
-    pub(crate) async fn ask_waiting_with(
-        &self,
-        checks: &[Check<'_>],
-        max_waits: &[Micros],
+        charges: &'a [Charge],
+        terms: &[Terms],
         client: Option<&dyn Client>,
-    ) -> (Vec<Status>, Micros) {
-        let arrived = self.0.memory.clock().steady_now();
-        let mut waiter =
-            Waiter::new(Question { limiter: self, checks, max_waits, arrived }, client);
-        let statuses = waiter.run().await;
-        let waited = waiter.waited();
-        if waited > 0 {
-            self.0.observer.waited(waited, counter::admits(&statuses));
+    ) -> Waited<'a> {
+        let (mut seniority, mut elapsed, mut waited) = (Seniority::default(), 0, 0);
+        loop {
+            let tuned = Tuned::new(self, charges);
+            // It falls to 0 only if it was 0, since a request that may not wait at all passes those who do.
+            let left = |it: &Terms| it.max_wait.saturating_sub(elapsed).max(it.max_wait.min(1));
+            let max_waits: SmallVec<[_; 2]> = tuned.kept(terms).map(left).collect();
+            let (checks, arrived) = (tuned.checks(terms), self.clock().steady_now());
+            let question = Question {
+                limiter: self,
+                tuned: &tuned,
+                checks: &checks,
+                max_waits: &max_waits,
+                arrived,
+            };
+            let mut waiter = Waiter::new(question, client, seniority);
+            let statuses = waiter.run().await;
+            waited += waiter.waited();
+            let (kept, gone) = waiter.into_seniority();
+            (seniority, elapsed) = (kept, elapsed + gone);
+            if let Some(statuses) = statuses {
+                if waited > 0 {
+                    self.0.observer.waited(waited, counter::admits(&statuses));
+                }
+                return Waited { tuned, statuses, waited };
+            }
         }
-        (statuses, waited)
     }
 }
 

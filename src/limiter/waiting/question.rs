@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::tuned::Tuned;
 use crate::backend::remote::{Answer, Asker, Failure};
 use crate::clock::{Clock, Micros};
 use crate::counter::{self, Check, Checks, Op, Status, Statuses, Verdict};
@@ -15,6 +16,8 @@ pub(super) type Ahead = SmallVec<[Option<u64>; 2]>;
 #[derive(Clone, Copy)]
 pub(super) struct Question<'a> {
     pub(super) limiter: &'a Limiter,
+    /// What the checks were made from.
+    pub(super) tuned: &'a Tuned<'a>,
     pub(super) checks: &'a [Check<'a>],
     pub(super) max_waits: &'a [Micros],
     pub(super) arrived: Micros,
@@ -27,11 +30,17 @@ pub(super) enum Course {
     Refuse,
     /// It waits in the queue of the check at this position.
     Wait(usize),
+    /// The settings have changed its checks.
+    StartAgain,
 }
 
 impl<'a> Question<'a> {
     pub(super) fn clock(&self) -> &'a Clock {
         self.limiter.0.memory.clock()
+    }
+
+    pub(super) fn is_outdated(&self) -> bool {
+        self.tuned.is_outdated(self.limiter)
     }
 
     pub(super) fn may_wait(&self, index: usize) -> bool {

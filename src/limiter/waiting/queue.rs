@@ -180,6 +180,11 @@ impl Queue {
         self.watch_if_due_sooner(Self::first_due, now, wakers);
     }
 
+    /// The oldest is woken first.
+    pub(super) fn wake_all(&mut self, wakers: &mut Wakers) {
+        wakers.extend(self.sleepers.values_mut().filter_map(|sleeper| sleeper.waker.take()));
+    }
+
     fn own(&mut self, number: u64) -> &mut Sleeper {
         self.sleepers.get_mut(&number).expect("a request that runs has lain down")
     }
@@ -234,7 +239,7 @@ impl Queue {
         {
             self.unwatched_until = 0;
             self.watched_until = now + self.sleepers.len() as u64 * LOOK_AFTER_EACH;
-            wakers.extend(self.sleepers.values_mut().filter_map(|sleeper| sleeper.waker.take()));
+            self.wake_all(wakers);
         }
     }
 

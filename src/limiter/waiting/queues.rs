@@ -47,7 +47,7 @@ type ByCounter = HashMap<Fingerprint, Vec<Queue>, foldhash::fast::RandomState>;
 /// One request's number, and its place in at most one queue. Dropping it leaves the queue.
 pub(super) struct Place<'a> {
     queues: &'a Queues,
-    number: u64,
+    pub(super) number: u64,
     queue: Option<(Fingerprint, &'a Quota)>,
     turn: Option<Turn>,
 }
@@ -66,8 +66,17 @@ impl Queues {
         self.for_slots.load(SeqCst)
     }
 
-    pub(super) fn arrive(&self) -> Place<'_> {
-        Place { queues: self, number: self.arrivals.fetch_add(1, SeqCst), queue: None, turn: None }
+    /// A request that starts again gives the `number` that it had.
+    pub(super) fn arrive(&self, number: Option<u64>) -> Place<'_> {
+        let number = number.unwrap_or_else(|| self.arrivals.fetch_add(1, SeqCst));
+        Place { queues: self, number, queue: None, turn: None }
+    }
+
+    /// Has every sleeper look at the settings.
+    pub(crate) fn wake_all(&self) {
+        self.locked(|by_counter, wakers| {
+            by_counter.values_mut().flatten().for_each(|queue| queue.wake_all(wakers));
+        });
     }
 
     fn locked<T>(&self, change: impl FnOnce(&mut ByCounter, &mut Wakers) -> T) -> T {
@@ -204,7 +213,7 @@ impl<'a> Place<'a> {
             }
             Some((queue.turns.status(now)?, queue.units_ahead(u64::MAX).unwrap_or(0)))
         });
-        *self = self.queues.arrive();
+        *self = self.queues.arrive(None);
         last_look.flatten()
     }
 

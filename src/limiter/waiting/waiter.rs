@@ -10,7 +10,8 @@
 //!
 //! A *look* takes nothing. It tells a newcomer at once if it can never fit, or not in time. A request
 //! goes back to sleep when it is denied, when its call fails, and when its turn finds older requests
-//! in the queue of another of its checks.
+//! in the queue of another of its checks. If the settings change its checks, it starts again as a new waiter,
+//! with the [`Seniority`] of the old.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -54,16 +55,28 @@ pub(super) struct Waiter<'a> {
     waiting: Option<Waiting>,
 }
 
+/// What a request keeps when it starts again.
+#[derive(Default)]
+pub(super) struct Seniority {
+    number: Option<u64>,
+    waiting: Option<Waiting>,
+}
+
 /// Why a sleeper runs again.
 enum Wake {
     Turn,
     Looked(Vec<Status>),
     TooLate,
+    Outdated,
 }
 
 impl<'a> Waiter<'a> {
-    pub(super) fn new(question: Question<'a>, client: Option<&'a dyn Client>) -> Self {
-        let place = question.limiter.0.queues.arrive();
+    pub(super) fn new(
+        question: Question<'a>,
+        client: Option<&'a dyn Client>,
+        seniority: Seniority,
+    ) -> Self {
+        let place = question.limiter.0.queues.arrive(seniority.number);
         Self {
             question,
             place,
@@ -71,16 +84,23 @@ impl<'a> Waiter<'a> {
             look: None,
             heard: None,
             back_off: SHORTEST_BACK_OFF,
-            waiting: None,
+            waiting: seniority.waiting,
         }
+    }
+
+    /// Also returns how much of its longest waits has gone.
+    pub(super) fn into_seniority(self) -> (Seniority, Micros) {
+        let elapsed = self.now().saturating_sub(self.question.arrived);
+        (Seniority { number: Some(self.place.number), waiting: self.waiting }, elapsed)
     }
 
     pub(super) fn waited(&self) -> Micros {
         self.waiting.as_ref().map_or(0, |_| self.now().saturating_sub(self.question.arrived))
     }
 
-    /// All but sleeping is boxed, so that a request which sleeps holds little memory.
-    pub(super) async fn run(&mut self) -> Vec<Status> {
+    /// All but sleeping is boxed, so that a request which sleeps holds little memory. `None` if it must
+    /// start again.
+    pub(super) async fn run(&mut self) -> Option<Vec<Status>> {
         let ahead = self.ahead();
         let mut course = match ahead.iter().position(Option::is_some) {
             Some(index) => {
@@ -100,15 +120,19 @@ impl<'a> Waiter<'a> {
                 },
                 Wake::Looked(statuses) => self.consider_look(statuses, index),
                 Wake::TooLate => Box::pin(self.give_up(index)).await,
+                Wake::Outdated => Course::StartAgain,
             };
         }
         self.place.leave();
+        if course == Course::StartAgain {
+            return None;
+        }
         let (statuses, _) = self.heard.take().expect("a request ends with an answer");
         // One that is refused without having waited is an ordinary denial, and starts lockouts.
         if course == Course::Refuse && self.waiting.is_none() {
-            return Box::pin(self.question.start_lockouts(statuses)).await;
+            return Some(Box::pin(self.question.start_lockouts(statuses)).await);
         }
-        statuses
+        Some(statuses)
     }
 
     /// A request that cannot fit in time need not wait for a busy client to hear that.
@@ -135,6 +159,9 @@ impl<'a> Waiter<'a> {
         self.look = None;
         self.until_client_is_ready().await;
         let question = self.question;
+        if question.is_outdated() {
+            return Course::StartAgain;
+        }
         let retries_in = queue.or_else(|| question.most_patient());
         // One that has been denied is never left to the policy while the backend is in use.
         let retries_until = match self.heard {
@@ -201,6 +228,9 @@ impl<'a> Waiter<'a> {
         let (need, clock) = (self.need(index), self.question.clock());
         let (mut alarm, mut alarm_at, mut has_slept) = (pin!(None), Micros::MAX, false);
         poll_fn(|cx| {
+            if self.question.is_outdated() {
+                return Poll::Ready(Wake::Outdated);
+            }
             if let Some(Poll::Ready(looked)) = self.look.as_mut().map(|it| it.poll_unpin(cx)) {
                 self.look = None;
                 if let Some(statuses) = looked {
@@ -220,6 +250,12 @@ impl<'a> Waiter<'a> {
                     Step::GiveUp if self.heard.is_none() && now < need.deadline => need.deadline,
                     Step::GiveUp => return Poll::Ready(Wake::TooLate),
                 };
+                // Again, now that its waker is in place, since new settings may have woken all before that.
+                if self.question.is_outdated() {
+                    return Poll::Ready(Wake::Outdated);
+                }
+                let until = until
+                    .min(now.saturating_add(self.question.tuned.lasts_for(self.question.limiter)));
                 // It is moved only to an earlier time, since waking early now and then is cheaper.
                 if alarm.is_none() || until < alarm_at {
                     alarm.set(Some(clock.sleep_until(until)));
@@ -276,6 +312,9 @@ impl<'a> Waiter<'a> {
             self.waiting.get_or_insert_with(Waiting::start);
         }
         self.until_client_is_ready().await;
+        if question.is_outdated() {
+            return Course::StartAgain;
+        }
         let checks = question.to_take(!is_behind);
         let statuses = question.ask(&checks, Asker::default(), 0).await.unwrap_or_default();
         let is_admitted = counter::admits(&self.heard.insert((statuses, now)).0);

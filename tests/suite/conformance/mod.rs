@@ -44,6 +44,7 @@ mod in_flight;
 mod model;
 mod overdrawing;
 mod properties;
+mod settings;
 mod settling;
 mod through_the_layer;
 mod waiting;

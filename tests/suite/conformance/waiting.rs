@@ -19,7 +19,7 @@ impl Rig {
         limit
     }
 
-    async fn has_waiters(&self, count: usize) {
+    pub(super) async fn has_waiters(&self, count: usize) {
         until("the waiters are as many", async || self.limiter.health().waiters() == count).await;
         // A request has its place while it still asks. Its answer comes before this one's.
         for _ in 0..3 {
@@ -29,7 +29,7 @@ impl Rig {
     }
 
     /// Returns once the request is in its queue.
-    async fn queue(&self, charges: impl Into<Vec<Charge>>, max_wait: f64) -> Waiter {
+    pub(super) async fn queue(&self, charges: impl Into<Vec<Charge>>, max_wait: f64) -> Waiter {
         let (limiter, charges) = (self.limiter.clone(), charges.into());
         let before = limiter.health().waiters();
         let waiter = tokio::spawn(async move { limiter.acquire(charges, seconds(max_wait)).await });
@@ -37,7 +37,7 @@ impl Rig {
         waiter
     }
 
-    async fn is_admitted_at(&self, time: f64, waiter: Waiter) -> Admission {
+    pub(super) async fn is_admitted_at(&self, time: f64, waiter: Waiter) -> Admission {
         let waiters = self.limiter.health().waiters();
         self.at(time - 1e-6).has_waiters(waiters).await;
         self.at(time);
@@ -52,17 +52,17 @@ impl Rig {
         tokio::time::timeout(PATIENCE, asked).await.unwrap().unwrap_err().decision().verdict()
     }
 
-    fn waiting_layer(&self, limit: Limit, max_wait: f64) -> RateLimitLayer {
+    pub(super) fn waiting_layer(&self, limit: Limit, max_wait: f64) -> RateLimitLayer {
         let rule = Rule::from_limit(limit, key::constant(KEY)).max_wait(seconds(max_wait));
         RateLimitLayer::builder(self.limiter.clone()).rule(rule).build().unwrap()
     }
 }
 
-async fn finish<T>(task: JoinHandle<T>) -> T {
+pub(super) async fn finish<T>(task: JoinHandle<T>) -> T {
     tokio::time::timeout(PATIENCE, task).await.expect("it was left asleep").unwrap()
 }
 
-fn cost(limit: &Limit, cost: u64) -> [Charge; 1] {
+pub(super) fn cost(limit: &Limit, cost: u64) -> [Charge; 1] {
     [Charge::new(limit, KEY).cost(cost)]
 }
 

@@ -23,6 +23,7 @@ mod endings;
 mod limits;
 mod model;
 mod recipes;
+mod runbook;
 
 use std::process::Command;
 
@@ -40,12 +41,13 @@ const PROMPT: u64 = 3;
 /// Somewhere to count that no other test uses.
 struct Backend {
     flags: Vec<String>,
+    admin_token: Option<&'static str>,
     _redis: Option<Server>,
 }
 
 impl Backend {
     fn memory() -> Self {
-        Self { flags: Vec::new(), _redis: None }
+        Self { flags: Vec::new(), admin_token: None, _redis: None }
     }
 
     fn redis() -> Self {
@@ -63,12 +65,15 @@ impl Backend {
     /// With a deadline so long that a busy machine is never taken for an outage.
     fn at(flag: &str, url: String) -> Self {
         let flags = [flag, &url, "--replicas", "2", "--deadline", "30s"];
-        Self { flags: flags.map(String::from).into(), _redis: None }
+        Self { flags: flags.map(String::from).into(), admin_token: None, _redis: None }
     }
 
     fn command(&self) -> Command {
         let mut command = Example::command("gateway");
         command.args(["--listen", "127.0.0.1:0"]).args(&self.flags);
+        command
+            .env_remove("ADMIN_TOKEN")
+            .envs(self.admin_token.map(|token| ("ADMIN_TOKEN", token)));
         command
     }
 }

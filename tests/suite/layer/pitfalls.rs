@@ -151,7 +151,7 @@ async fn a_refused_head_request_over_http2_has_no_body() {
 
 #[tokio::test]
 async fn the_manuals_unblocking_keeps_the_months_count() {
-    assert!(include_str!("../../../docs/operations.md").contains(include_str!("unblock.rs")));
+    assert!(include_str!("../../../docs/runbook.md").contains(include_str!("unblock.rs")));
     let rule = |name, text| Rule::new(name, quota(text), key::peer_ip());
     let layer = builder()
         .rule(rule("hourly", "95/hour"))

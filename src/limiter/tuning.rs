@@ -1,0 +1,122 @@
+//! Applying settings, and holding direct calls to them.
+
+use std::borrow::Cow;
+
+use super::{Charges, Limiter};
+use crate::error::Error;
+use crate::identity::Key;
+use crate::limit::{Allowance, Limit};
+use crate::settings::{Resolved, Settings, Table, Tuner};
+
+/// The rest are only returned.
+const WARNINGS_LOGGED: usize = 20;
+
+impl Limiter {
+    /// Changes limits by name, for this limiter's layers and direct calls alike. The settings replace the
+    /// last ones whole, and hold through [`replace_rules`](crate::RateLimitLayer::replace_rules).
+    ///
+    /// A request is decided by the old settings or by the new, never by a mix, and none waits for this call.
+    /// Requests that are waiting for room follow at once. Counters stay. Other replicas change only when they
+    /// apply the same settings.
+    ///
+    /// It logs and returns warnings of what is probably a mistake, such as a name that no limit has, so call
+    /// it once the layers are built. Its work grows with the overrides, so for many thousands call it
+    /// where blocking is allowed. The [runbook](crate::guide::runbook) shows it in use.
+    ///
+    /// # Errors
+    ///
+    /// If there are over 250,000 overrides or 10,000 names, or a key's text is over 1,024 bytes. The old
+    /// settings then stay.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota, Settings};
+    ///
+    /// let api = Limit::new("api", Quota::per_day(10))?;
+    /// let limiter = Limiter::builder(MemoryBackend::new()).direct_limits([&api]).build();
+    ///
+    /// let settings = Settings::default().override_key("api", "ada", Quota::per_day(500), None);
+    /// assert!(limiter.apply(&settings)?.is_empty());
+    /// assert_eq!(limiter.check_sync(&api, "ada")?.remaining(), Some(499));
+    /// assert_eq!(limiter.check_sync(&api, "grace")?.remaining(), Some(9));
+    /// # Ok::<(), tower_quota::Error>(())
+    /// ```
+    pub fn apply(&self, settings: &Settings) -> Result<Vec<String>, Error> {
+        let warnings = self.0.tuner.apply(settings, self.clock())?;
+        self.0.queues.wake_all();
+        tracing::info!(target: "tower_quota", "applied settings: {}", settings.summary());
+        for warning in warnings.iter().take(WARNINGS_LOGGED) {
+            tracing::warn!(target: "tower_quota", "{warning}");
+        }
+        Ok(warnings)
+    }
+
+    #[inline]
+    pub(crate) fn tuner(&self) -> &Tuner {
+        &self.0.tuner
+    }
+
+    /// The limit that holds for the key, or `None` if none does.
+    #[inline]
+    pub(super) fn tuned<'a>(&self, limit: &'a Limit, key: &Key) -> Option<Cow<'a, Limit>> {
+        if self.0.tuner.has_settings() {
+            self.look_up(limit, key)
+        } else {
+            Some(Cow::Borrowed(limit))
+        }
+    }
+
+    #[inline(never)]
+    fn look_up<'a>(&self, limit: &'a Limit, key: &Key) -> Option<Cow<'a, Limit>> {
+        match resolve(self.0.tuner.table().as_deref().map(AsRef::as_ref), limit, key) {
+            Resolved::Same => Some(Cow::Borrowed(limit)),
+            Resolved::Changed(limit) => Some(Cow::Owned(limit)),
+            Resolved::Lifted => None,
+        }
+    }
+
+    /// The same for a call that is about a counter whether or not it limits. A limit that does not hold is
+    /// given as a shadow.
+    pub(super) fn tuned_or_lifted<'a>(
+        &self,
+        limit: &'a Limit,
+        key: &Key,
+    ) -> (Cow<'a, Limit>, bool) {
+        match self.tuned(limit, key) {
+            Some(limit) => (limit, false),
+            None => (Cow::Owned(limit.clone().shadow()), true),
+        }
+    }
+
+    /// Gives each charge the limit that holds for it, and drops those for which none does.
+    #[inline]
+    pub(super) fn tune(&self, charges: &mut Charges) {
+        if self.0.tuner.has_settings() {
+            self.tune_each(charges);
+        }
+    }
+
+    #[inline(never)]
+    fn tune_each(&self, charges: &mut Charges) {
+        let Some(table) = self.0.tuner.table() else { return };
+        charges.retain(|charge| match resolve(Some(&table), &charge.limit, &charge.key) {
+            Resolved::Same => true,
+            Resolved::Changed(limit) => {
+                charge.limit = limit;
+                true
+            }
+            Resolved::Lifted => false,
+        });
+    }
+}
+
+/// For a limit that is under its key's plan already.
+#[inline]
+pub(super) fn resolve(table: Option<&Table>, limit: &Limit, key: &Key) -> Resolved {
+    match (table.and_then(|table| table.of(limit)), limit.plan()) {
+        (Some(tuning), plan) => tuning.resolve(limit, plan, key),
+        (None, Allowance::Unlimited) => Resolved::Lifted,
+        (None, _) => Resolved::Same,
+    }
+}
