@@ -102,6 +102,6 @@ pub fn run(redis: &Redis) {
     );
 }
 
-fn keys_read(redis: &Redis) -> f64 {
+pub fn keys_read(redis: &Redis) -> f64 {
     redis.statistic("keyspace_hits:") + redis.statistic("keyspace_misses:")
 }

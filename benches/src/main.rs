@@ -1,6 +1,6 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|instructions|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth|carry-over|postgres|postgres-size]...`
+//! Usage: `bench REDIS_URL [memory|layer|instructions|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth|carry-over|prefetch|prefetch-traffic|postgres|postgres-size]...`
 
 mod algorithms;
 mod application;
@@ -16,6 +16,7 @@ mod memory;
 mod on_postgres;
 mod on_redis;
 mod postgres_size;
+mod prefetch;
 mod redis_cpu;
 mod servers;
 mod table;
@@ -34,7 +35,7 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 17] = [
+    let sections: [(&str, &dyn Fn()); 19] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
         ("instructions", &|| table::instructions::run(url)),
@@ -53,6 +54,8 @@ fn main() {
         ("algorithms", &|| algorithms::run(&redis)),
         ("growth", &|| growth::run(&redis)),
         ("carry-over", &|| carrying_over::run(&redis)),
+        ("prefetch", &|| prefetch::speed(&redis)),
+        ("prefetch-traffic", &|| prefetch::traffic(&redis)),
         ("postgres", &|| on_postgres::run(&redis)),
         (ONLY_WHEN_NAMED, &postgres_size::run),
     ];

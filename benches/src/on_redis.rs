@@ -66,7 +66,7 @@ impl Redis {
         })
     }
 
-    fn pooled_incr(&self, per_day: u32) -> Check {
+    pub fn pooled_incr(&self, per_day: u32) -> Check {
         let pool =
             deadpool_redis::Config::from_url(&self.url).builder().unwrap().max_size(16).build();
         let script = "local n = redis.call('INCR', KEYS[1]) \
