@@ -84,3 +84,19 @@ start_redis() {
   redis_pid=$!
   wait_for_port "$1"
 }
+
+# start_postgres PORT FOLDER, where the folder is new and empty. Sets postgres_pid.
+start_postgres() {
+  local bin=${POSTGRES_BIN:-} unprivileged=()
+  [ -n "$bin" ] || bin=$(compgen -G '/usr/lib/postgresql/*/bin' | sort -V | tail -n 1) || bin=$(dirname "$(command -v initdb)")
+  # Postgres refuses to run as root.
+  if [ "$(id -u)" = 0 ]; then
+    chown 65534 "$2"
+    unprivileged=(setpriv --reuid 65534 --regid 65534 --clear-groups)
+  fi
+  (cd "$2" && "${unprivileged[@]}" "$bin/initdb" --no-sync --no-locale -A trust -U postgres data >/dev/null)
+  (cd "$2" && exec "${unprivileged[@]}" "$bin/postgres" -D data -h 127.0.0.1 -p "$1" -k '' -F 2>/dev/null) &
+  # shellcheck disable=SC2034 # The caller reads it.
+  postgres_pid=$!
+  wait_for_port "$1"
+}
