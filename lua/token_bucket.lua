@@ -54,7 +54,8 @@ if uses_token_bucket == 1 then
           generation, units, fraction = (generation + 1) % 2 ^ 32, full, 0
           value = pack_bytes(FORMAT, generation, written, locked_until, units, fraction, limit, total)
         end
-        -- A customer who changes plan refills at the better of the two until the next charge.
+        -- After a change of plan, the bucket refills at the old rate or the new one, whichever is faster,
+        -- until the next charge.
         local better_limit = limit > callers_limit and limit or callers_limit
         units, fraction = drain(units, fraction, at - written, better_limit, period)
         local used = fraction > 0 and units + 1 or units
@@ -86,8 +87,7 @@ if uses_token_bucket == 1 then
       return store(quota.period, generation, written, locked_until, units, fraction, limit, total)
     end
 
-    -- Part of the charge may have drained already, so this gives the larger of two safe amounts:
-    -- the part not yet refilled, and the part that lies above the later charges.
+    -- Returns only what is left of the charge, as give_back in token_bucket.rs explains.
     function token_bucket.give_back(value, quota, refund, at, ticket)
       local generation, written, locked_until, units, fraction, limit, total = unpack_bytes(FORMAT, value)
       local period = quota.period

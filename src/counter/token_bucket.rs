@@ -36,7 +36,8 @@ impl TokenBucket {
         self.drained(self.rate(context), context)
     }
 
-    /// A customer who changes plan refills at the better of the two until the next charge.
+    /// After a change of plan, the bucket refills at the old rate or the new one, whichever is faster,
+    /// until the next charge.
     #[inline]
     fn rate(&self, context: Context<'_>) -> u64 {
         context.quota.limit.max(self.limit)
@@ -87,7 +88,12 @@ impl Chargeable for TokenBucket {
         *self = Self { level, limit: quota.limit, total };
     }
 
-    /// Simply subtracting would over-admit, because part of the charge may have drained already.
+    /// Returns only what is left of the charge. Part of it may have refilled already, and returning that
+    /// part again would admit too many.
+    ///
+    /// What is left is at least each of two amounts, so the larger is safe. One is the refund minus all
+    /// refill since the charge. The other is the level minus all later charges, since refill pays off the
+    /// oldest charges first. The second is exact unless a later charge has been refunded.
     #[inline]
     fn give_back(&mut self, units: u64, ticket: &Ticket, context: Context<'_>) {
         let period = context.quota.period;

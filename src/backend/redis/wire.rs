@@ -121,7 +121,7 @@ struct Instruction {
 
 struct Program<'a> {
     keys: Numbering<&'a str>,
-    /// Each with its lockout.
+    /// Each quota, with the length of its lockout.
     quotas: Numbering<(Quota, Micros, Forgiveness)>,
     instructions: Vec<Instruction>,
 }
@@ -172,7 +172,7 @@ impl<'a> Program<'a> {
         self.instructions.iter().any(|instruction| is_wanted(instruction.action.kind))
     }
 
-    /// Whether `lua/usual_take.lua` may try it.
+    /// Whether the program is a single take from a bucket, which `lua/usual_take.lua` may then try.
     fn is_lone_take(&self) -> bool {
         let [Instruction { action, last_key: 1, .. }] = &self.instructions[..] else {
             return false;
@@ -261,7 +261,8 @@ fn code(algorithm: Algorithm) -> u8 {
     }
 }
 
-/// The script takes the first that holds its time, so a clock that is off by less than a window is harmless.
+/// Writes the calendar's present window and the two beside it. The script takes whichever holds its own
+/// time, so this machine's clock may be off by up to a window.
 fn put_windows(bytes: &mut Vec<u8>, quota: &Quota, time: Micros) {
     let present = quota.window_at(time);
     let (before, after) =

@@ -28,7 +28,7 @@ pub(super) struct Question<'a> {
 pub(super) enum Course {
     Proceed,
     Refuse,
-    /// It waits in the queue of the check at this position.
+    /// Wait in the queue of the check at this position.
     Wait(usize),
     /// The settings have changed its checks.
     StartAgain,
@@ -72,8 +72,8 @@ impl<'a> Question<'a> {
         checks
     }
 
-    /// How things stand, with nothing taken, where each wait counts those `ahead`. It is `None` as
-    /// for [`Self::ask`].
+    /// Asks without taking any units. Each wait in the answer includes the units that are `ahead`. Gives
+    /// `None` in the same cases as [`Self::ask`].
     pub(super) async fn look(self, ahead: Ahead, retries_until: Micros) -> Option<Vec<Status>> {
         let mut checks = self.to_take(true);
         for (check, units) in checks.iter_mut().zip(&ahead) {
@@ -93,8 +93,9 @@ impl<'a> Question<'a> {
         Some(statuses)
     }
 
-    /// `None` if a call failed or was shed before `retries_until`, while the backend was in use. Nothing
-    /// is then charged, and the failure policy is not asked.
+    /// Asks the backend. Gives `None` if the request should ask again: a call failed or was shed before
+    /// `retries_until`, while the backend was still in use. Nothing is then charged, and the failure
+    /// policy is not asked.
     pub(super) async fn ask(
         self,
         checks: &[Check<'_>],
@@ -102,7 +103,8 @@ impl<'a> Question<'a> {
         retries_until: Micros,
     ) -> Option<Vec<Status>> {
         let shared = &*self.limiter.0;
-        // The denial cache may be a second old, and a turn comes because something has changed.
+        // A request that has a turn skips the denial cache. A cached denial may be a second old, and a
+        // turn is given because the counter should have room by now.
         if asker.turn.is_none() {
             let mut statuses = Statuses::new();
             if self.limiter.start(checks, &mut statuses).is_none() {
@@ -125,14 +127,16 @@ impl<'a> Question<'a> {
         (!is_put_off).then(|| statuses.into_vec())
     }
 
-    /// A request waits for the slowest of the checks that deny it, if each allows its wait.
+    /// A request waits for the check with the longest wait, provided that every check which denies it
+    /// allows its own wait.
     ///
-    /// Waits count from when it `asked`, so that its next question reaches a remote backend on time.
+    /// Waits count from when the request `asked`, and not from the answer. Its next question then reaches
+    /// a remote backend just as there is room.
     pub(super) fn course(&self, statuses: &[Status], asked: Micros) -> Course {
         let mut slowest = None;
         for (index, status) in statuses.iter().enumerate().filter(|(_, it)| it.refuses()) {
             let wait = match status.verdict() {
-                // A slot may come free at any moment, so only a pause is known to last.
+                // Units in flight may come free at any moment, so only a pause is known to last.
                 Verdict::Wait(_) if status.quota.is_in_flight() => status.locked_for().max(1),
                 Verdict::Wait(wait) => wait,
                 _ => return Course::Refuse,
@@ -147,7 +151,8 @@ impl<'a> Question<'a> {
         slowest.map_or(Course::Proceed, |(_, index)| Course::Wait(index))
     }
 
-    /// A pause is waited out, but under a limit with a lockout it cannot be told from one.
+    /// A pause is waited out and a lockout is not. Under a limit with a lockout the two cannot be told
+    /// apart, so both count as a lockout.
     pub(super) fn is_locked_out(&self, index: usize, status: &Status) -> bool {
         status.locked_for() > 0 && self.checks[index].limit.lockout > 0
     }

@@ -10,10 +10,11 @@
 //! | Asking | no | the answer, after which it leaves, or sleeps again under its old number |
 //! | Passed over | no | being polled, when it sleeps again under its old number |
 //!
-//! A future need not be polled when it is woken. So each sleeper behind the first has a timer too, and
-//! looks ahead a little after the first is due. If it finds the same request there [`PATIENCE`]
-//! later, it passes that one over. It takes two looks, because after a pause of the whole runtime, or
-//! a jump of a manual clock, every timer fires at once and in any order.
+//! Waking a future does not guarantee that anyone polls it, so the first sleeper may never take its turn.
+//! Each sleeper behind it therefore has a timer too, and checks on the first a little after that is due.
+//! If the same request is still first at another check, [`PATIENCE`] later, the sleeper passes it over.
+//! One check would not do: after a pause of the whole runtime, or a jump of a manual clock, every timer
+//! fires at once and in any order.
 
 use std::collections::BTreeMap;
 use std::task::Waker;
@@ -26,8 +27,8 @@ use crate::quota::Quota;
 
 /// How long a request that is not polled holds up those behind it, once one of them has noticed.
 const PATIENCE: Micros = 25 * MILLISECOND;
-/// A sleeper looks ahead this long after the first is due, and a little later for each one between
-/// them. A long queue then wakes hardly more often than a short one.
+/// A sleeper checks on the first this long after the first is due, plus [`LOOK_AFTER_EACH`] for each
+/// sleeper between them. A long queue then wakes hardly more often than a short one.
 const LOOK_AFTER: Micros = 10 * MILLISECOND;
 const LOOK_AFTER_EACH: Micros = MILLISECOND;
 
@@ -37,17 +38,19 @@ pub(super) type Wakers = SmallVec<[Waker; 2]>;
 #[derive(Debug)]
 pub(super) struct Queue {
     pub(super) quota: Quota,
-    /// The requests in any state. The queue is removed with its last.
+    /// How many requests belong to the queue, in any state. The queue is removed when the last leaves.
     pub(super) members: usize,
     pub(super) turns: Turns,
-    /// By the number that each got as it arrived.
+    /// By the number that each request got as it arrived, so oldest first.
     sleepers: BTreeMap<u64, Sleeper>,
     sleeping_units: u128,
     /// No sleeper has an earlier deadline, unless it has been woken to hear that it is too late.
     earliest_deadline: Micros,
-    /// Some sleepers' timers count on there being no turn before this.
+    /// Some sleepers have set long timers, on the forecast that the first has no turn before this time. If
+    /// the turn comes sooner, they must be woken to set their timers again.
     unwatched_until: Micros,
-    /// Until then no timer counts on that. It bounds how often all of them must be woken.
+    /// Until this time sleepers set only short timers. That follows each waking of them all, and so bounds
+    /// how often such a waking can happen.
     watched_until: Micros,
 }
 
@@ -62,9 +65,10 @@ pub(super) struct Need {
 struct Sleeper {
     need: Need,
     waker: Option<Waker>,
-    /// Since when it has been known to be due, and has not run.
+    /// When another sleeper first saw that this one was due and had not run.
     missed_since: Option<Micros>,
-    /// When it found its deadline passed, with room for it and all ahead.
+    /// When this sleeper found that its deadline had passed, but that there was room for it and all ahead
+    /// of it.
     late_since: Option<Micros>,
 }
 
@@ -74,7 +78,7 @@ pub(super) enum Step {
     Sleep {
         until: Micros,
     },
-    /// Its turn cannot come by its deadline. If that is still ahead, it may sleep on.
+    /// The sleeper's turn cannot come by its deadline. It may still sleep until that deadline.
     GiveUp,
 }
 
@@ -94,7 +98,8 @@ impl Queue {
 
     /// The units that older sleepers need, or `None` if there are none.
     ///
-    /// For a request in the middle it counts only the first's, since a sum would take a long time.
+    /// For a request in the middle of the queue, this gives only the first sleeper's units, since the true
+    /// sum would take a walk through the queue.
     pub(super) fn units_ahead(&self, number: u64) -> Option<u64> {
         let (_, first) = self.sleepers.first_key_value().filter(|(first, _)| **first < number)?;
         let own = match self.sleepers.last_key_value()? {
@@ -109,7 +114,7 @@ impl Queue {
         self.sleepers.first_key_value().map(|(_, first)| first.need.units)
     }
 
-    /// Puts a request among the sleepers, unless it is there, and notes that it runs.
+    /// Puts a request among the sleepers, unless it is there already, and notes that it is being polled.
     pub(super) fn lie_down(&mut self, number: u64, need: Need) {
         let sleeper = self.sleepers.entry(number).or_insert_with(|| {
             self.sleeping_units += u128::from(need.units);
@@ -119,7 +124,7 @@ impl Queue {
         self.earliest_deadline = self.earliest_deadline.min(need.deadline);
     }
 
-    /// Returns whether it was the first.
+    /// Takes a request from among the sleepers, and returns whether it was the first.
     pub(super) fn get_up(&mut self, number: u64) -> bool {
         let was_first = self.is_first(number);
         if let Some(sleeper) = self.sleepers.remove(&number) {
@@ -128,7 +133,7 @@ impl Queue {
         was_first
     }
 
-    /// Runs a sleeper.
+    /// Tells a sleeper that is being polled what to do next.
     pub(super) fn step(
         &mut self,
         number: u64,
@@ -147,8 +152,8 @@ impl Queue {
         let (is_first, is_out_of_time) = (self.is_first(number), now >= need.deadline);
         let is_due =
             is_first && due <= now && (!is_out_of_time || self.turns.next_at(need.units) <= now);
-        // Timers that fire together run in any order. So where there is room for all, one whose time is
-        // up still lets those ahead go first, if they do so at once.
+        // Timers that fire together run in any order, so a sleeper may reach its deadline just before
+        // those ahead of it run. If there is room for them all, it gives them a moment to go first.
         let stays_until = (is_out_of_time && self.has_room_up_to(number, now))
             .then(|| *self.own(number).late_since.get_or_insert(now) + PATIENCE);
         if is_due || stays_until.is_some_and(|until| until <= now) {
@@ -162,7 +167,8 @@ impl Queue {
         }
         let first = self.sleepers.first_key_value().map_or(need, |(_, first)| first.need);
         let no_room_before = self.turns.no_room_before(first.units);
-        // A first that is late itself will leave, and the next may need less.
+        // If the first sleeper cannot fit by its own deadline, it will leave, and the next may need less.
+        // Nobody is refused on its account.
         let holds_up_until = if no_room_before <= first.deadline { no_room_before } else { 0 };
         if is_first && holds_up_until > now + PATIENCE {
             self.wake_those_due_before(holds_up_until, wakers);
@@ -209,10 +215,11 @@ impl Queue {
         })
     }
 
-    /// When a sleeper should run again, unless it is woken. The first is `due` then.
+    /// When a sleeper should run again, unless it is woken sooner. `due` is when the first sleeper is due.
     fn next_run(&mut self, number: u64, due: Micros, now: Micros) -> Micros {
         let first = self.sleepers.first_key_value().map_or(number, |(&first, _)| first);
-        // Other queues' requests have numbers too, so this may be too many.
+        // The sleepers between this one and the first. Requests in other queues use up numbers too, so it
+        // may be an overestimate.
         let between = (number - first).min(self.sleepers.len() as u64);
         let look_after = LOOK_AFTER + between * LOOK_AFTER_EACH;
         match (first == number, self.turns.is_anyone_asking()) {
@@ -255,7 +262,8 @@ impl Queue {
             }
             self.get_up(number);
         }
-        // Futures are often neglected together, so one more look finds all of those ahead.
+        // Futures are often left unpolled together. Starting the count for all those ahead lets the next
+        // check pass them all over at once.
         if self.sleepers.len() < sleepers_before {
             for (_, ahead) in self.sleepers.range_mut(..looker) {
                 ahead.missed_since.get_or_insert(now);

@@ -1,7 +1,7 @@
 //! All of a limiter's queues, and a request's place in them.
 //!
-//! Requests are numbered as they arrive, and every queue is in that order. A request that moves to
-//! another queue so keeps its seniority, and the oldest of all is never behind anyone.
+//! Requests are numbered as they arrive, and every queue is in that order. A request keeps its number when
+//! it moves to another queue, so the oldest request of all is never behind anyone.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
@@ -33,7 +33,8 @@ impl Default for Caps {
 pub(crate) struct Queues {
     caps: Caps,
     clock: Clock,
-    /// The requests in all queues. It changes only under the lock, which nobody need take while it is 0.
+    /// How many requests are in all queues. It changes only under the lock. While it is 0, readers skip
+    /// the lock.
     len: AtomicUsize,
     /// How many queues are for quotas in flight.
     for_slots: AtomicUsize,
@@ -122,7 +123,8 @@ impl<'a> Place<'a> {
 
     /// The units that older sleepers need in the check's queue, or `None` if it has none.
     ///
-    /// A request that is in no queue yet stands behind those who are asking too, so it gets at least 0.
+    /// A request that is in no queue yet also stands behind those who are asking, so it gets `Some` for
+    /// any queue that exists.
     pub(super) fn units_ahead(&self, check: &Check<'_>) -> Option<u64> {
         if self.queues.len() == 0 {
             return None;
@@ -134,8 +136,8 @@ impl<'a> Place<'a> {
         })
     }
 
-    /// Moves to the check's queue, unless it is there. Returns false, and is in no queue, if too
-    /// many wait already.
+    /// Moves the request to the check's queue, unless it is there. If too many wait already, this returns
+    /// false and leaves the request in no queue.
     pub(super) fn join(&mut self, check: &Check<'a>, need: Need) -> bool {
         if self.is_in_queue_of(check) {
             return true;
@@ -181,7 +183,8 @@ impl<'a> Place<'a> {
         });
     }
 
-    /// A request that `stays` sleeps again at once, or the next might take its turn first.
+    /// Ends this request's turn. If it `stays` in the queue, it goes back among the sleepers under the
+    /// same lock, or the request behind it might take the next turn.
     pub(super) fn end_turn(&mut self, ending: Ending, stays: Option<Need>, now: Micros) {
         let Some(turn) = self.turn.take() else { return };
         self.in_own_queue(|queue, wakers| {
@@ -191,8 +194,8 @@ impl<'a> Place<'a> {
         });
     }
 
-    /// Tells the queue of a status that was read without a turn. It may show room that another replica
-    /// has made.
+    /// Tells the queue of a status that was read without a turn. The status may show room that another
+    /// replica has made.
     pub(super) fn report(&self, status: &Status, now: Micros) {
         self.in_own_queue(|queue, wakers| {
             let is_news = |units: u64| {
@@ -205,7 +208,8 @@ impl<'a> Place<'a> {
         });
     }
 
-    /// Leaves the queue, and stands behind all others. Returns its forecast, and the units that its other sleepers need.
+    /// Leaves the queue, and takes a new number as if the request had just arrived. Returns the queue's
+    /// forecast, and the units that its other sleepers need.
     pub(super) fn give_up(&mut self, now: Micros) -> Option<(Status, u64)> {
         let last_look = self.in_own_queue(|queue, wakers| {
             if queue.get_up(self.number) {

@@ -8,10 +8,9 @@
 //!      └──────────────────────▶ sleeps in one queue ── too late ──▶ refused
 //! ```
 //!
-//! A *look* takes nothing. It tells a newcomer at once if it can never fit, or not in time. A request
-//! goes back to sleep when it is denied, when its call fails, and when its turn finds older requests
-//! in the queue of another of its checks. If the settings change its checks, it starts again as a new waiter,
-//! with the [`Seniority`] of the old.
+//! A *look* is a check that takes no units. It tells a newcomer at once if its cost can never fit, or
+//! cannot fit in time. A request goes back to sleep in three cases: it is denied, its call fails, or it
+//! gets its turn in one queue while older requests wait in the queue of another of its limits.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -30,13 +29,14 @@ use crate::clock::{MILLISECOND, Micros, SECOND};
 use crate::counter::{self, Origin, Status};
 use crate::limiter::observer::Waiting;
 
-/// No other replica says when it releases a slot, so a queue asks this often. It starts at the
-/// shortest, and slows as the wait grows.
+/// A replica does not announce that it has released units in flight, so a queue polls the backend for
+/// them. The interval starts at the shortest, and grows with the time waited.
 const SHORTEST_POLL: Micros = 10 * MILLISECOND;
 const LONGEST_POLL: Micros = 100 * MILLISECOND;
-/// Many queues poll more slowly still, so that together they ask about 4,000 times a second at most.
+/// Each queue that polls adds this much to the least interval, so that together they ask about 4,000 times
+/// a second at most.
 const POLL_SPACING: Micros = 250;
-/// The wait after a failed call doubles from the one to the other.
+/// The wait after a failed call starts at the shortest, and doubles up to the longest.
 const SHORTEST_BACK_OFF: Micros = 10 * MILLISECOND;
 const LONGEST_BACK_OFF: Micros = SECOND;
 
@@ -46,12 +46,12 @@ pub(super) struct Waiter<'a> {
     question: Question<'a>,
     place: Place<'a>,
     client: Option<&'a dyn Client>,
-    /// The look of a newcomer, until it has its answer or its turn.
+    /// A newcomer's look, while that is under way. It is dropped if the request gets its turn first.
     look: Option<Look<'a>>,
-    /// Its latest answer, and when that came. A refusal is made from it.
+    /// The request's latest statuses, and when they came. A refusal is made from them.
     heard: Option<(Vec<Status>, Micros)>,
     back_off: Micros,
-    /// From when it is first held back.
+    /// Set once the request has been held back, which counts it among the waiters.
     waiting: Option<Waiting>,
 }
 
@@ -98,8 +98,7 @@ impl<'a> Waiter<'a> {
         self.waiting.as_ref().map_or(0, |_| self.now().saturating_sub(self.question.arrived))
     }
 
-    /// All but sleeping is boxed, so that a request which sleeps holds little memory. `None` if it must
-    /// start again.
+    /// Every step but the sleep is boxed, so that a sleeping request holds little memory.
     pub(super) async fn run(&mut self) -> Option<Vec<Status>> {
         let ahead = self.ahead();
         let mut course = match ahead.iter().position(Option::is_some) {
@@ -128,7 +127,7 @@ impl<'a> Waiter<'a> {
             return None;
         }
         let (statuses, _) = self.heard.take().expect("a request ends with an answer");
-        // One that is refused without having waited is an ordinary denial, and starts lockouts.
+        // A request that is refused without having waited is an ordinary denial, and starts lockouts.
         if course == Course::Refuse && self.waiting.is_none() {
             return Some(Box::pin(self.question.start_lockouts(statuses)).await);
         }
@@ -154,7 +153,8 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    /// Asks for admission. `queue` is the position of the check whose queue has given it a turn.
+    /// Asks for admission. If a queue has given the request a turn, `queue` is the position of that
+    /// queue's check.
     async fn ask(&mut self, queue: Option<usize>) -> Course {
         self.look = None;
         self.until_client_is_ready().await;
@@ -163,7 +163,7 @@ impl<'a> Waiter<'a> {
             return Course::StartAgain;
         }
         let retries_in = queue.or_else(|| question.most_patient());
-        // One that has been denied is never left to the policy while the backend is in use.
+        // While the backend is in use, a request that it has denied is never left to the failure policy.
         let retries_until = match self.heard {
             Some(_) => Micros::MAX,
             None => retries_in.map_or(0, |index| question.deadline(index)),
@@ -246,7 +246,7 @@ impl<'a> Waiter<'a> {
                     }
                     Step::Ask(_) => return Poll::Ready(Wake::Turn),
                     Step::Sleep { until } => until,
-                    // It needs an answer to make its refusal from.
+                    // A refusal needs statuses, so the request first waits for its look to end.
                     Step::GiveUp if self.heard.is_none() && now < need.deadline => need.deadline,
                     Step::GiveUp => return Poll::Ready(Wake::TooLate),
                 };
@@ -256,7 +256,8 @@ impl<'a> Waiter<'a> {
                 }
                 let until = until
                     .min(now.saturating_add(self.question.tuned.lasts_for(self.question.limiter)));
-                // It is moved only to an earlier time, since waking early now and then is cheaper.
+                // The alarm is moved only to an earlier time. Waking too early now and then costs less
+                // than moving it at every poll.
                 if alarm.is_none() || until < alarm_at {
                     alarm.set(Some(clock.sleep_until(until)));
                     alarm_at = until;
@@ -282,8 +283,8 @@ impl<'a> Waiter<'a> {
         if course == Course::Proceed { Course::Wait(index) } else { course }
     }
 
-    /// Ends a request that has no place in the check's queue, or no time left for it. Its refusal has
-    /// the wait that it would have at the back.
+    /// Ends a request whose queue is full, or whose time has run out. The refusal gives the wait that the
+    /// request would have if it joined the back of the queue.
     async fn give_up(&mut self, index: usize) -> Course {
         let (question, now) = (self.question, self.now());
         let (check, is_behind) =
@@ -298,8 +299,9 @@ impl<'a> Waiter<'a> {
             statuses[index].turn_away();
             return Course::Refuse;
         }
-        // The backend has never answered it, so it gets one ordinary decision, by the policy if need be.
-        // It passes others only if it stood among them, and there is room for all.
+        // The backend has never answered this request, so it gets one ordinary decision, by the failure
+        // policy if need be. It may pass older requests only if it had a place in the queue, and there is
+        // room for them too.
         if is_behind {
             let statuses = question.look(self.ahead(), 0).await.unwrap_or_default();
             let statuses = &mut self.heard.insert((statuses, now)).0;
@@ -321,7 +323,8 @@ impl<'a> Waiter<'a> {
         if is_admitted { Course::Proceed } else { Course::Refuse }
     }
 
-    /// It leaves out the queue that has given this request a turn.
+    /// For each check, the units that older requests need in its queue. The queue that has given this
+    /// request a turn counts as empty.
     fn ahead(&self) -> Ahead {
         let units_ahead = |(index, check)| {
             let is_cleared = self.place.has_turn() && self.place.is_in_queue_of(check);
