@@ -40,16 +40,6 @@ async fn a_redis_that_moves_further_away_is_followed() {
 }
 
 #[tokio::test]
-async fn one_caller_with_many_charges_fills_the_distance() {
-    let (redis, limit) = (Distant::at(seconds(0.5)), limit("1/h"));
-    let limiter = crate::support::patient(redis.backend()).await;
-    let started = std::time::Instant::now();
-    let decisions = limiter.check_each((0..4_000).map(|key| Charge::new(&limit, key))).await;
-    assert!(decisions.iter().all(|it| it.is_admitted() && !it.is_fallback()));
-    assert!(started.elapsed() < seconds(7.5), "256 at a time take 16 round trips");
-}
-
-#[tokio::test]
 async fn a_request_with_many_keys_finishes_in_time_on_a_distant_cluster() {
     let port = Port::free();
     let announce = format!("cluster-announce-ip 127.0.0.1\ncluster-announce-port {}", port.number);

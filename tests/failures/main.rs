@@ -19,6 +19,5 @@ mod sentinel;
 mod server;
 mod settlements;
 mod sharded;
-mod slow_store;
 mod topology;
 mod waiting;

@@ -19,23 +19,18 @@ async fn slow_redis() -> (Distant, Limiter) {
     (redis, limiter)
 }
 
+/// The simulator checks how much of its capacity an overloaded backend still uses.
 #[tokio::test]
-async fn under_twice_its_capacity_redis_goes_on_deciding_and_is_charged_for_nothing_else() {
+async fn an_overloaded_redis_goes_on_deciding_and_says_so_once() {
     let (logs, (redis, limiter), limit) = (Logs::capture(), slow_redis().await, limit("9/h"));
-    let started = std::time::Instant::now();
-    let first = limiter.check_each((0..200).map(|key| Charge::new(&limit, -1 - key))).await;
-    let best = (200.0 / started.elapsed().as_secs_f64()) as u32;
-    assert_eq!(fallbacks(&first), 0);
-    assert!(!limiter.health().is_overloaded());
+    assert!(!limiter.check(&limit, -1).await.is_fallback() && !limiter.health().is_overloaded());
 
-    let decisions =
-        offer(&limiter, 2 * best, seconds(5.0), |key| vec![Charge::new(&limit, key)]).await;
-    let last_three_seconds = &decisions[4 * best as usize..];
-    let decided = last_three_seconds.len() - fallbacks(last_three_seconds);
-    assert!(decided as u32 >= 3 * best * 8 / 10, "{decided} in 3 s, at best {best} a second");
-    let decided_in_all = first.len() + decisions.len() - fallbacks(&decisions);
-    let charged = redis.server.keys().len();
-    assert!(charged <= decided_in_all * 21 / 20, "{charged} charged for {decided_in_all}");
+    let decisions = offer(&limiter, 900, seconds(3.0), |key| vec![Charge::new(&limit, key)]).await;
+    let last_second = &decisions[1_800..];
+    assert!((1..last_second.len()).contains(&fallbacks(last_second)));
+    let (decided, charged) =
+        (1 + decisions.len() - fallbacks(&decisions), redis.server.keys().len());
+    assert!(charged <= decided * 21 / 20, "{charged} charged for {decided}");
 
     let health = limiter.health();
     assert!(health.is_overloaded() && !health.is_degraded(), "{health:?}");

@@ -9,6 +9,7 @@
 //! | `world`, `server`, `gate` | Virtual time, the fake backend, and who is polled when |
 //! | `caller`, `replica`, `recorder` | The calls are made through the public API, and recorded |
 //! | `history` | The record, and the checker that reads it |
+//! | `capacity` | Even traffic on a backend that is overloaded or far away |
 //! | `pacing` | Seeds of its own: paced clients, and what their upstream sees |
 //! | `prefetching` | A second script for each seed, whose limits prefetch |
 //! | `carrying_over`, `busy_keys` | Steady traffic, and how much of it is admitted |
@@ -17,6 +18,7 @@
 
 mod busy_keys;
 mod caller;
+mod capacity;
 mod carrying_over;
 mod coverage;
 mod gate;
