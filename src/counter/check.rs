@@ -75,8 +75,8 @@ impl Op {
             && may_overdraw
             && !quota.is_in_flight()
         {
-            // No more is taken than the counter can hold on top of the quota. It would drop the rest, and
-            // a refund of the whole would then free the units of other charges.
+            // The take is capped at what the counter can hold on top of the quota. The counter would drop
+            // any excess, and refunding the whole cost would then free the units of other charges.
             let most = quota.ceiling().saturating_sub(quota.capacity).max(quota.capacity);
             (*need, *take) = ((*need).min(1), (*take).min(most));
         }

@@ -23,7 +23,7 @@ use crate::quota::Quota;
 pub enum Allowance {
     /// The rule's own quota.
     Default,
-    /// This quota. If its algorithm or period is not the rule's, so is its counter.
+    /// This quota. With another algorithm or period than the rule's, it counts on a separate counter.
     Quota(Quota),
     /// The rule does not apply, and counts nothing.
     Unlimited,

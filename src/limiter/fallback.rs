@@ -104,7 +104,8 @@ impl Fallback<'_> {
     pub(super) fn remember_charge(self, check: &Check<'_>) {
         if check.op.is_charge() && self.carries_over(check) {
             let limit = &under_share(check.limit, check.quota().share(self.replicas(check)));
-            // A calendar that is not remembered must not come to look as if it were.
+            // Noting a charge on a calendar that is not remembered would create a counter, which would
+            // then pass for a remembered one.
             if !limit.quota.is_calendar() || self.serves(check, limit.quota) {
                 self.memory.run_one(&Check { limit, ..*check });
             }
@@ -164,7 +165,8 @@ impl Fallback<'_> {
         let share = remembered
             .filter(|&it| self.serves(check, it))
             .unwrap_or_else(|| quota.local_share(replicas));
-        // "Never" would be false: it fits again when the backend is back.
+        // A cost above the share gets a 503. To say that it can never fit would be false, since it fits
+        // again when the backend is back.
         if within_share(check, &share).need() > share.capacity && check.op.need() <= quota.capacity
         {
             return self.uncounted(check, false);
@@ -172,7 +174,8 @@ impl Fallback<'_> {
         Handling::Local(under_share(check.limit, share))
     }
 
-    /// Whether a calendar's remembered remainder decides. An old one still shows that a cost cannot fit.
+    /// Whether the remembered remainder of a calendar decides this check. It does while it is fresh. An
+    /// old remainder decides too if the cost is above it, since the true remainder can only be smaller.
     fn serves(self, check: &Check<'_>, share: Quota) -> bool {
         let status =
             self.memory.run_one(&Check { limit: &under_share(check.limit, share), ..check.peek() });

@@ -56,14 +56,15 @@ impl PacedCall {
     }
 
     pub(super) async fn hear(&self, response: &Response<()>) {
-        // In this order, since a refund wakes the next call.
+        // The pause is started first, since a refund wakes the next call.
         join(self.pause(response), self.settle(response)).await;
     }
 
     async fn pause(&self, response: &Response<()>) {
         let PaceLayer { limiter, pauses, pause_from, max_pause, .. } = &*self.layer;
         let checks = || self.limits.iter().map(|(check, _)| check.as_check()).enumerate();
-        // A pause would hold no call back under a shadow, or where the call needs nothing.
+        // A pause would hold no call back under a shadow limit, or under a limit that costs the call
+        // nothing.
         let narrowest = checks().rfind(|(_, check)| !check.limit.shadow && check.op.need() > 0);
         let narrowest = narrowest.map_or(0, |(index, _)| index);
 
@@ -90,13 +91,13 @@ impl PacedCall {
         let settlements = self.limits.iter().enumerate().filter_map(|(index, (check, limit))| {
             let receipt = || self.admission.take_receipt_at(index);
             match limit.counts(status) {
-                // Cancelling would lift a pause that is taken for a lockout.
+                // Not `cancel`, which would lift a pause under a limit that has a lockout.
                 false => receipt().map(|receipt| receipt.settle(0)),
                 true if limit.has_receipt => None,
                 true => receipt().map(|receipt| receipt.settle(check.cost)),
             }
         });
-        // One that fails is counted in the limiter's health.
+        // A settlement that fails is counted in the limiter's health.
         join_all(Vec::from_iter(settlements)).await;
     }
 

@@ -11,10 +11,10 @@ use crate::counter::{Check, Status};
 use crate::identity::Fingerprint;
 use crate::limiter::{self, Limiter};
 
-/// A back-off doubles from the one to the other.
+/// A back-off starts at the shortest, and doubles up to the longest.
 const SHORTEST_BACK_OFF: Micros = SECOND;
 const LONGEST_BACK_OFF: Micros = MINUTE;
-/// A refusal that comes this long after the last is a new one, and not the same again.
+/// A refusal that comes this long after the last starts again from the shortest back-off.
 const FORGOTTEN_AFTER: Micros = 10 * MINUTE;
 /// The most counters in each table. A back-off that is forgotten begins again at the shortest.
 const COUNTERS: usize = 10_000;
@@ -30,7 +30,7 @@ struct Tables {
 #[derive(Clone, Copy)]
 struct BackOff {
     began: Micros,
-    /// Before its jitter.
+    /// The length of the back-off, before jitter.
     step: Micros,
     ends: Micros,
 }

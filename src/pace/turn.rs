@@ -83,8 +83,8 @@ impl Turn {
         Ok(PacedCall::new(self.layer, limits.collect(), admission, hold))
     }
 
-    /// What is left of each limit's longest wait. It falls to 0 only if it was 0, since a call that may
-    /// not wait at all would pass those who do.
+    /// What is left of each limit's longest wait. A wait that has run out stays just above 0, since a call
+    /// that may not wait at all would pass the queue.
     fn terms(&self, waited: Micros) -> Vec<Terms> {
         let elapsed = self.layer.limiter.clock().steady_now().saturating_sub(self.arrived);
         let left = |limit: &Applied| {
@@ -118,7 +118,7 @@ fn wait_for_pause<'a>(
 ) -> Option<Micros> {
     let mut longest = 0;
     for ((check, status), terms) in checks.iter().zip(statuses).zip(terms) {
-        // Under a limit with a lockout, a pause is taken for one.
+        // A limit with a lockout treats every pause as a lockout, which is not waited out.
         let length = if status.refuses() { status.locked_for() } else { 0 };
         if length > if check.limit.lockout > 0 { 0 } else { terms.max_wait } {
             return None;

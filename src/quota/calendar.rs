@@ -71,8 +71,8 @@ impl Quota {
         self.exact_end().map(|end| self.window_at(end.saturating_sub(1)))
     }
 
-    /// How much later than this a window past the exact end may turn out to end, once the next exact end
-    /// is known. Months differ by three days at most, and summer time adds to that.
+    /// How far a window that opens after the exact end may be lengthened, once the next exact end is
+    /// known. Months differ by three days at most, and summer time adds to that.
     pub(crate) fn doubt(&self) -> Micros {
         if self.exact_end().is_some() && self.period.is_multiple_of(MONTH) { 4 * DAY } else { 0 }
     }
@@ -126,7 +126,8 @@ impl<'a> Boundaries<'a> {
     /// Each is counted from the anchor and not from the last, so a short month moves no later one.
     fn nth(&self, number: i64) -> i64 {
         let Quota { period, calendar: Calendar { zone, anchor, .. }, .. } = *self.quota;
-        // Its local time may be one that the clocks show twice.
+        // The anchor's own instant is used as it is, since its local time may be one that the clocks show
+        // twice.
         if number == 0 && matches!(anchor, Anchor::Instant | Anchor::End) {
             return self.roughly_first;
         }

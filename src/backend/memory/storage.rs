@@ -189,10 +189,11 @@ impl Storage {
         let is_same_quota = self.quotas[extension.quota].has_amounts_of(check.quota());
         if counter.generation == 0 && (check.wants_receipt || matches!(check.op, Op::Refund { .. }))
         {
-            // A new receipt needs a generation, and an old one must not match the lack of one.
+            // A counter with no receipts stores no generation. It gets a random one for a new receipt, and
+            // also for a refund, which must not match by chance.
             counter.generation = fastrand::u32(1..u32::MAX);
         }
-        // Even if the check is judged already, since a charge can then reuse this arithmetic.
+        // This is computed even if the check was judged ahead, since a charge then reuses the arithmetic.
         let fits = counter.fits(check, now);
         let fits = if step.is_judged { status.fits } else { fits };
         let log_entries = counter.usage.before_change(step.budget);
