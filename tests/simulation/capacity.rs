@@ -32,7 +32,7 @@ impl Site {
         setup.faults.clear();
         world::in_virtual_time(async {
             recorder::begin(History::new(setup.clone()));
-            let (_server, mut limiters) = world::start(&setup, |limiter, _| limiter.build());
+            let (_server, mut limiters) = world::start(&setup, |_, it, _| it.build());
             let roomy = "1000000/day fixed-window".parse().unwrap();
             test(limiters.remove(0), Limit::new(limit_name(LEDGER), roomy).unwrap()).await;
         });
