@@ -133,37 +133,53 @@
 //! | [`Key`] | Whom to count. The [`key`] module takes one from a request |
 //! | [`Limit`] | A named quota, with a lockout, a shadow mode and a failure policy |
 //! | [`Limiter`] | Makes a [`Decision`] on a [`Backend`], with no HTTP |
-//! | [`Admission`] | An admitted decision, with a [`Receipt`] or a [`Meter`] to settle each charge |
-//! | [`Denial`] | A refused decision, as an error that converts to a response |
+//! | [`Receipt`], [`Meter`] | Correct a charge once its true cost is known |
 //! | [`Hold`] | Keeps a request's place under a quota [in flight](Quota::in_flight) |
 //! | [`Rule`] | A limit, and how a request supplies its key, cost and quota |
 //! | [`RateLimitLayer`] | Applies rules to requests, and holds back or answers those that are over |
 //! | [`PaceLayer`] | Holds a client's own calls to an upstream's limits |
 //! | [`Settings`] | Changes limits by name, and gives keys overrides, [without a deploy](guide::runbook) |
 //!
+//! # The answers
+//!
+//! | Type | What it is | It comes from |
+//! |---|---|---|
+//! | [`Decision`] | The whole answer to one request, admitted or not | `check`, `peek`, `explain` and hooks |
+//! | [`Outcome`] | One limit's part in a decision, with its numbers | [`Decision::outcomes`], `usage` and `charge` |
+//! | [`Verdict`] | Only the conclusion: admitted, retry after a time, never, or unavailable | A decision or an outcome |
+//! | [`Admission`] | A decision that admitted, with the receipts that settle its charges | `reserve`, `acquire`, and a handler's request |
+//! | [`Denial`] | A decision that refused, as an error that converts to a response | `reserve`, `acquire`, `hold`, and [`Decision::into_result`] |
+//! | [`Refusal`] | Why a layer stopped a request: a denial, a missing key or a missing peer address | The hook of [`refusal_response`](RateLimitLayerBuilder::refusal_response) |
+//!
 //! # What it guarantees
 //!
 //! For every algorithm, on every backend:
 //!
-//! 1. **Never too many**, across any number of threads, tasks and replicas.
-//! 2. **A denial is free.** It uses nothing and stores nothing, a lockout's start aside.
-//! 3. **All or nothing.** A request under several limits is charged to all of them or to none.
-//! 4. **The wait is exact.** With no other traffic, a request is denied one microsecond before
-//!    [`retry_after`](Decision::retry_after) and admitted at it.
-//! 5. **Backends agree.** The same calls at the same times give equal decisions.
-//! 6. **Everything stored expires**, once it can no longer affect a decision.
-//! 7. **Time going backwards grants nothing.**
+//! - **Never too many**, across any number of threads, tasks and replicas.
+//! - **A denial is free.** It uses nothing and stores nothing, a lockout's start aside.
+//! - **All or nothing.** A request under several limits is charged to all of them or to none.
+//! - **The wait is exact.** With no other traffic, a request is denied one microsecond before
+//!   [`retry_after`](Decision::retry_after) and admitted at it.
+//! - **Backends agree.** The same calls at the same times give equal decisions.
+//! - **Everything stored expires**, once it can no longer affect a decision.
+//! - **Time going backwards grants nothing.**
 //!
-//! The exceptions are a [full memory table](MemoryBackend::max_keys), different keys on Redis
-//! Cluster, an [outage](OnFailure) and the [denial cache](LimiterBuilder::denial_cache). The wait
-//! of a request that is refused [behind a queue](Limiter::acquire) is an estimate (4). In a
-//! [`Store`], Postgres included, a sliding log of over 4,096 entries merges some, which can only delay a
-//! request (4, 5).
+//! These are the exceptions.
 //!
-//! A quota [in flight](Quota::in_flight) has three more. Its wait is a guess of one second (4). On a
-//! shared backend, a replica that is cut off for longer than its lease is forgotten, and its requests count
-//! again when it returns, even over the limit (1). And other replicas learn of a release a round trip
-//! after it, or a little later if the take was cancelled or timed out (5).
+//! | When | What gives way | How |
+//! |---|---|---|
+//! | A [memory table is full](MemoryBackend::max_keys) | Never too many | A key whose counter is evicted starts afresh |
+//! | The backend [fails](OnFailure), or is overloaded | Never too many | The failure policy decides, and each replica counts alone |
+//! | The backend loses its data | Never too many | What it had counted is forgotten |
+//! | A replica is cut off for longer than its [lease](guide::in_flight#on-a-shared-backend) | Never too many | Its requests in flight are forgotten. They count again when it returns, even over the limit |
+//! | Callers of one bucket [prefetch differently](guide::prefetch#when-callers-differ) | Never too many | The burst can be passed by what refills in one lifetime |
+//! | A request has several keys, on [Redis Cluster](guide::operations#what-is-atomic-on-cluster) or behind a sharding proxy | All or nothing | The keys are charged one by one, and given back on a denial |
+//! | A request is refused [behind a queue](guide::waiting) | The wait is exact | The wait is an estimate |
+//! | A quota is [in flight](Quota::in_flight) | The wait is exact | The wait is a guess, of one second by default |
+//! | A sliding log in a [`Store`], Postgres included, passes 4,096 entries | The wait is exact; backends agree | Entries are merged, which can only delay a request |
+//! | The [denial cache](LimiterBuilder::denial_cache) repeats a denial | Backends agree | Another replica's refund or reset is seen up to a second late |
+//! | Units in flight are released on another replica | Backends agree | They are seen free about a round trip later |
+//! | A limit [prefetches](guide::prefetch#what-it-costs) | Backends agree | What remains is an estimate, and a request near the limit can be refused |
 //!
 //! # Features
 //!

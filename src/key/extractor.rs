@@ -98,10 +98,9 @@ impl Extractor {
     /// This key if the request has it, and otherwise `other`'s.
     ///
     /// ```
-    /// use http::Request;
-    /// use tower_quota::key::{self, PeerAddr};
-    /// use tower_quota::Key;
-    ///
+    /// # use http::Request;
+    /// # use tower_quota::key::{self, PeerAddr};
+    /// # use tower_quota::Key;
     /// let caller = key::bearer_token().or(key::peer_ip());
     ///
     /// let peer = std::net::IpAddr::from([192, 0, 2, 1]);
@@ -132,9 +131,8 @@ impl Extractor {
     /// Both keys as one, which equals the key of the tuple of both. It is missing if either is.
     ///
     /// ```
-    /// use http::Request;
-    /// use tower_quota::{Key, key};
-    ///
+    /// # use http::Request;
+    /// # use tower_quota::{Key, key};
     /// let both = key::header("x-tenant").and(key::query("model"));
     ///
     /// let (head, ()) = Request::get("/?model=small").header("x-tenant", "acme").body(())?.into_parts();

@@ -118,9 +118,8 @@ impl Proxies {
     /// # Example
     ///
     /// ```
-    /// use http::Request;
-    /// use tower_quota::key::Proxies;
-    ///
+    /// # use http::Request;
+    /// # use tower_quota::key::Proxies;
     /// let proxies = Proxies::hops(1).header("CF-Connecting-IP")?;
     ///
     /// let (head, ()) = Request::get("/").header("cf-connecting-ip", "192.0.2.7").body(())?.into_parts();
@@ -138,10 +137,9 @@ impl Proxies {
     /// has one. Other requests fall back on the [usual sources](PeerAddr).
     ///
     /// ```
-    /// use axum::extract::ConnectInfo;
-    /// use std::net::SocketAddr;
-    /// use tower_quota::key::{self, Proxies};
-    ///
+    /// # use axum::extract::ConnectInfo;
+    /// # use std::net::SocketAddr;
+    /// # use tower_quota::key::{self, Proxies};
     /// #[derive(Clone)]
     /// struct Connection {
     ///     remote: SocketAddr,

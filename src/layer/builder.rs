@@ -43,9 +43,8 @@ impl RateLimitLayerBuilder {
     /// Lets through, uncounted, the requests that pass `predicate` or any other one given here.
     ///
     /// ```
-    /// use http::Request;
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use http::Request;
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
@@ -68,10 +67,9 @@ impl RateLimitLayerBuilder {
     /// A request from a trusted proxy that names no client counts as the proxy's own.
     ///
     /// ```
-    /// use http::Request;
-    /// use tower_quota::key::{self, Networks, Proxies, PeerAddr};
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule};
-    ///
+    /// # use http::Request;
+    /// # use tower_quota::key::{self, Networks, Proxies, PeerAddr};
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
@@ -97,18 +95,17 @@ impl RateLimitLayerBuilder {
     /// denial has `Retry-After` in every style.
     ///
     /// ```
-    /// use axum::{Router, body::Body, routing::get};
-    /// use http::Request;
-    /// use tower::ServiceExt;
-    /// use tower_quota::{HeaderStyle, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::{Router, body::Body, routing::get};
+    /// # use http::Request;
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{HeaderStyle, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
     ///     .rule(Rule::new("api", Quota::per_minute(60), key::constant("all")))
     ///     .headers(HeaderStyle::Draft11)
     ///     .build()?;
-    /// let app = Router::new().route("/", get("Hello")).layer(layer);
+    /// # let app = Router::new().route("/", get("Hello")).layer(layer);
     ///
     /// let response = app.oneshot(Request::new(Body::empty())).await?;
     /// assert_eq!(response.headers()["ratelimit-policy"], r#""api";q=60;w=60"#);
@@ -126,10 +123,9 @@ impl RateLimitLayerBuilder {
     /// denied, and then with any that the handler [made itself](Decision#in-a-handler).
     ///
     /// ```
-    /// use axum::{Router, body::Body, http::Request, routing::get};
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::{Router, body::Body, http::Request, routing::get};
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
@@ -140,7 +136,7 @@ impl RateLimitLayerBuilder {
     ///         }
     ///     })
     ///     .build()?;
-    /// let app = Router::new().route("/", get("ok")).layer(layer);
+    /// # let app = Router::new().route("/", get("ok")).layer(layer);
     ///
     /// let response = app.oneshot(Request::new(Body::empty())).await?;
     /// assert_eq!(response.headers()["x-ratelimit-remaining-tokens"], "420");
@@ -163,11 +159,10 @@ impl RateLimitLayerBuilder {
     /// ready at once, as text and JSON are, or the default refusal is sent and an error is logged.
     ///
     /// ```
-    /// use axum::response::IntoResponse;
-    /// use axum::{Json, Router, body::Body, http::Request, routing::get};
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::response::IntoResponse;
+    /// # use axum::{Json, Router, body::Body, http::Request, routing::get};
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
@@ -175,7 +170,7 @@ impl RateLimitLayerBuilder {
     ///     // Or `ApiError::from(refusal).into_response()`, with the application's error type.
     ///     .refusal_response(|refusal| Json([refusal.to_string()]).into_response())
     ///     .build()?;
-    /// let app = Router::new().route("/", get("ok")).layer(layer);
+    /// # let app = Router::new().route("/", get("ok")).layer(layer);
     ///
     /// let response = app.oneshot(Request::new(Body::empty())).await?;
     /// assert_eq!(response.status(), 429);
@@ -201,11 +196,10 @@ impl RateLimitLayerBuilder {
     /// refusals too. If both are set, this one renders the denials.
     ///
     /// ```
-    /// use axum::http::{Request, Response, StatusCode};
-    /// use axum::{Router, body::Body, routing::get};
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::http::{Request, Response, StatusCode};
+    /// # use axum::{Router, body::Body, routing::get};
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new()))
@@ -216,7 +210,7 @@ impl RateLimitLayerBuilder {
     ///         response
     ///     })
     ///     .build()?;
-    /// let app = Router::new().route("/", get("ok")).layer(layer);
+    /// # let app = Router::new().route("/", get("ok")).layer(layer);
     ///
     /// let response = app.oneshot(Request::new(Body::empty())).await?;
     /// assert_eq!(axum::body::to_bytes(response.into_body(), 100).await?, "Not now: /");

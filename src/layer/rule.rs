@@ -123,14 +123,13 @@ impl Rule {
     /// Applies the rule only to requests that pass `predicate`, and every other one given here.
     ///
     /// ```
-    /// use http::Request;
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use http::Request;
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let writes = Rule::new("writes", Quota::per_hour(100), key::constant("all"))
     ///     .when(|request| !request.method.is_safe());
-    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(writes).build()?;
+    /// # let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(writes).build()?;
     ///
     /// let (head, ()) = Request::get("/").body(())?.into_parts();
     /// assert!(layer.explain(&head).await?.outcomes().is_empty());
@@ -150,17 +149,16 @@ impl Rule {
     /// without. A route that is not valid is an error when the layer is built.
     ///
     /// ```
-    /// use axum::http::{Method, Request};
-    /// use axum::{Router, body::Body, routing::any};
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::http::{Method, Request};
+    /// # use axum::{Router, body::Body, routing::any};
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let closed = Rule::new("closed", Quota::per_hour(0), key::constant("all"))
     ///     .route("/api/users/{id}")
     ///     .methods([Method::PUT, Method::DELETE]);
-    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(closed).build()?;
+    /// # let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(closed).build()?;
     /// let app = Router::new().nest("/api", Router::new().route("/users/{id}", any("ok")).layer(layer));
     ///
     /// for (request, status) in [(Request::put("/api/users/7"), 429), (Request::get("/api/users/7"), 200)] {
@@ -178,14 +176,13 @@ impl Rule {
     /// runs the same handler. An empty list is an error when the layer is built.
     ///
     /// ```
-    /// use http::{Method, Request};
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use http::{Method, Request};
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let writes = Rule::new("writes", Quota::per_minute(5), key::constant("all"))
     ///     .methods([Method::POST, Method::PUT]);
-    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(writes).build()?;
+    /// # let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(writes).build()?;
     ///
     /// let (post, ()) = Request::post("/").body(())?.into_parts();
     /// assert!(layer.explain(&post).await?.outcome("writes").is_some());
@@ -205,17 +202,16 @@ impl Rule {
     /// the limit.
     ///
     /// ```
-    /// use axum::{Router, body::Body, routing::get};
-    /// use http::Request;
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Limiter, MemoryBackend, OnMissingKey, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::{Router, body::Body, routing::get};
+    /// # use http::Request;
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Limiter, MemoryBackend, OnMissingKey, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let rule = Rule::new("api", Quota::per_hour(100), key::header("x-api-key"))
     ///     .on_missing_key(OnMissingKey::Reject);
-    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(rule).build()?;
-    /// let app = Router::new().route("/", get("Hello")).layer(layer);
+    /// # let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(rule).build()?;
+    /// # let app = Router::new().route("/", get("Hello")).layer(layer);
     ///
     /// assert_eq!(app.oneshot(Request::new(Body::empty())).await?.status(), 400);
     /// # Ok(())
@@ -232,14 +228,13 @@ impl Rule {
     /// [`Key::header`], [`Key::bearer_token`] or [`Key::query`]. The mistake is logged.
     ///
     /// ```
-    /// use http::Request;
-    /// use tower_quota::{Key, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use http::Request;
+    /// # use tower_quota::{Key, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let closed = Rule::new("closed", Quota::per_hour(0), key::header("x-api-key"))
     ///     .exempt_keys([Key::header("x-api-key", "internal")]);
-    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(closed).build()?;
+    /// # let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(closed).build()?;
     ///
     /// let (head, ()) = Request::get("/").header("x-api-key", "internal").body(())?.into_parts();
     /// assert!(layer.explain(&head).await?.is_admitted());
@@ -258,9 +253,8 @@ impl Rule {
     /// what was used.
     ///
     /// ```
-    /// use http::Request;
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use http::Request;
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// #[derive(Clone)]
@@ -268,7 +262,7 @@ impl Rule {
     ///
     /// let hourly = Rule::new("hourly", Quota::per_hour(100), key::constant("all"))
     ///     .quota_from(|request, _key| request.extensions.get().map(|Plan(quota)| *quota));
-    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(hourly).build()?;
+    /// # let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(hourly).build()?;
     ///
     /// let (head, ()) = Request::get("/").extension(Plan(Quota::per_hour(5_000))).body(())?.into_parts();
     /// assert_eq!(layer.explain(&head).await?.remaining(), Some(5_000));
@@ -288,17 +282,16 @@ impl Rule {
     /// A cost above the quota's burst can never be admitted, and is refused with no `Retry-After`.
     ///
     /// ```
-    /// use axum::{Router, body::Body, routing::get};
-    /// use http::Request;
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::{Router, body::Body, routing::get};
+    /// # use http::Request;
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let points = Rule::new("points", Quota::per_hour(100), key::constant("all"))
     ///     .cost_from(|request| if request.uri.path() == "/export" { 20 } else { 1 });
-    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(points).build()?;
-    /// let app = Router::new().route("/export", get("Done")).layer(layer);
+    /// # let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(points).build()?;
+    /// # let app = Router::new().route("/export", get("Done")).layer(layer);
     ///
     /// let response = app.oneshot(Request::get("/export").body(Body::empty())?).await?;
     /// assert_eq!(response.headers()["x-ratelimit-remaining"], "80");
@@ -320,16 +313,15 @@ impl Rule {
     /// Counts only the requests that end a certain way.
     ///
     /// ```
-    /// use axum::{Router, body::Body, routing::get};
-    /// use http::Request;
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Count, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::{Router, body::Body, routing::get};
+    /// # use http::Request;
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Count, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let failures = Rule::new("failures", Quota::per_hour(1), key::constant("all")).count(Count::failures());
-    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(failures).build()?;
-    /// let app = Router::new().route("/", get("Hello")).layer(layer);
+    /// # let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(failures).build()?;
+    /// # let app = Router::new().route("/", get("Hello")).layer(layer);
     ///
     /// for (path, status) in [("/", 200), ("/", 200), ("/missing", 404), ("/", 429)] {
     ///     let response = app.clone().oneshot(Request::get(path).body(Body::empty())?).await?;
@@ -349,11 +341,10 @@ impl Rule {
     /// If the handler takes the receipt before it responds, [`count`](Self::count) leaves it alone.
     ///
     /// ```
-    /// use axum::{Router, body::Body, routing::get};
-    /// use http::Request;
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Admission, Allowance, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::{Router, body::Body, routing::get};
+    /// # use http::Request;
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Admission, Allowance, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// async fn search(admission: Admission) {
@@ -363,12 +354,12 @@ impl Rule {
     ///     }
     /// }
     ///
-    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// # let limiter = Limiter::new(MemoryBackend::new());
     /// let rows = Limit::new("rows", Quota::per_day(1_000))?;
     /// let rule = Rule::from_limit(rows.clone(), key::constant("all")).cost_from(|_| 100).with_receipt();
     /// let rule = rule.quota_from(|request, _| (request.uri == "/staff").then_some(Allowance::Unlimited));
-    /// let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).skip(|request| request.uri == "/exempt");
-    /// let app = Router::new().route("/{page}", get(search)).layer(layer.build()?);
+    /// # let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).skip(|request| request.uri == "/exempt");
+    /// # let app = Router::new().route("/{page}", get(search)).layer(layer.build()?);
     ///
     /// for path in ["/limited", "/staff", "/exempt"] {
     ///     assert_eq!(app.clone().oneshot(Request::get(path).body(Body::empty())?).await?.status(), 200);
@@ -390,11 +381,10 @@ impl Rule {
     /// [`count`](Self::count) says otherwise.
     ///
     /// ```
-    /// use axum::{Router, body::Body, routing::get};
-    /// use http::Request;
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Admission, Allowance, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use axum::{Router, body::Body, routing::get};
+    /// # use http::Request;
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Admission, Allowance, Limit, Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// async fn search(admission: Admission) {
@@ -402,12 +392,12 @@ impl Rule {
     ///     meter.add(30);
     /// }
     ///
-    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// # let limiter = Limiter::new(MemoryBackend::new());
     /// let rows = Limit::new("rows", Quota::per_day(1_000))?;
     /// let rule = Rule::from_limit(rows.clone(), key::constant("all")).cost_from(|_| 100).metered();
     /// let rule = rule.quota_from(|request, _| (request.uri == "/staff").then_some(Allowance::Unlimited));
-    /// let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).skip(|request| request.uri == "/exempt");
-    /// let app = Router::new().route("/{page}", get(search)).layer(layer.build()?);
+    /// # let layer = RateLimitLayer::builder(limiter.clone()).rule(rule).skip(|request| request.uri == "/exempt");
+    /// # let app = Router::new().route("/{page}", get(search)).layer(layer.build()?);
     ///
     /// for path in ["/limited", "/staff", "/exempt"] {
     ///     assert_eq!(app.clone().oneshot(Request::get(path).body(Body::empty())?).await?.status(), 200);
@@ -431,18 +421,17 @@ impl Rule {
     /// past its `grpc-timeout`. While it waits it holds none of the inner service's capacity.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use axum::{Router, body::Body, routing::get};
-    /// use http::Request;
-    /// use tower::ServiceExt;
-    /// use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
-    ///
+    /// # use std::time::Duration;
+    /// # use axum::{Router, body::Body, routing::get};
+    /// # use http::Request;
+    /// # use tower::ServiceExt;
+    /// # use tower_quota::{Limiter, MemoryBackend, Quota, RateLimitLayer, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let paced = Rule::new("paced", Quota::per_second(100).with_burst(1), key::constant("all"))
     ///     .max_wait(Duration::from_secs(2));
-    /// let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(paced).build()?;
-    /// let app = Router::new().route("/", get("Hello")).layer(layer);
+    /// # let layer = RateLimitLayer::builder(Limiter::new(MemoryBackend::new())).rule(paced).build()?;
+    /// # let app = Router::new().route("/", get("Hello")).layer(layer);
     ///
     /// // These are admitted 10 ms apart, where all but the first would have been refused.
     /// for _ in 0..3 {

@@ -53,11 +53,10 @@ impl Charge {
     /// [`check_all`](crate::Limiter::check_all) issues no receipt, so it never charges this.
     ///
     /// ```
-    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
-    ///
+    /// # use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// # let limiter = Limiter::new(MemoryBackend::new());
     /// let rows = Limit::new("rows", Quota::per_day(1_000))?;
     ///
     /// let admission = limiter.reserve([Charge::new(&rows, "ada").afterwards()]).await?;
@@ -81,9 +80,8 @@ impl Charge {
     /// [in flight](crate::Quota::in_flight), or beside [`afterwards`](Self::afterwards).
     ///
     /// ```
-    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
-    ///
-    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// # use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
+    /// # let limiter = Limiter::new(MemoryBackend::new());
     /// let tokens = Limit::new("tokens", Quota::per_month(1_000))?;
     /// let call = || limiter.check_all_sync([Charge::new(&tokens, "ada").cost(700).may_overdraw()]);
     ///
@@ -102,11 +100,10 @@ impl Charge {
     /// of 0, an estimate of 0 is refused when nothing remains.
     ///
     /// ```
-    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
-    ///
+    /// # use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// # let limiter = Limiter::new(MemoryBackend::new());
     /// let tokens = Limit::new("tokens", Quota::per_day(1_000))?;
     /// let unknown = || Charge::new(&tokens, "ada").cost(0).metered();
     ///

@@ -51,12 +51,11 @@ impl OnFailure {
     /// [guide](crate::guide::operations#carrying-over) gives the bounds.
     ///
     /// ```
-    /// use tower_quota::test_util::FaultyBackend;
-    /// use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota};
-    ///
+    /// # use tower_quota::test_util::FaultyBackend;
+    /// # use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// let backend = FaultyBackend::new(MemoryBackend::new());
+    /// # let backend = FaultyBackend::new(MemoryBackend::new());
     /// let limiter = Limiter::builder(backend.clone()).on_failure(OnFailure::local().carry_over()).build();
     /// let exports = Limit::new("exports", Quota::per_day(10))?;
     ///
@@ -94,14 +93,13 @@ impl OnFailure {
     /// limiter's uses 1.
     ///
     /// ```
-    /// use tower_quota::test_util::FaultyBackend;
-    /// use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota};
-    ///
+    /// # use tower_quota::test_util::FaultyBackend;
+    /// # use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// let backend = FaultyBackend::new(MemoryBackend::new());
+    /// # let backend = FaultyBackend::new(MemoryBackend::new());
     /// let policy = OnFailure::local().replicas(3);
-    /// let limiter = Limiter::builder(backend.clone()).on_failure(policy).build();
+    /// # let limiter = Limiter::builder(backend.clone()).on_failure(policy).build();
     /// let searches = Limit::new("searches", Quota::per_hour(100))?;
     ///
     /// backend.fail();

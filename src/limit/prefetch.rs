@@ -44,13 +44,12 @@ impl Limit {
     /// less than 100.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::test_util::FaultyBackend;
-    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
-    ///
+    /// # use std::time::Duration;
+    /// # use tower_quota::test_util::FaultyBackend;
+    /// # use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), tower_quota::Error> {
-    /// let limiter = Limiter::new(FaultyBackend::new(MemoryBackend::new().clock(ManualClock::new())));
+    /// # let limiter = Limiter::new(FaultyBackend::new(MemoryBackend::new().clock(ManualClock::new())));
     /// let api = Limit::new("api", Quota::per_month(1_000_000))?.prefetch(Duration::from_millis(100));
     ///
     /// for _ in 0..50 {

@@ -45,12 +45,11 @@ impl LimiterBuilder {
     /// whole quota. Say how many replicas there are, and together they allow about the quota.
     ///
     /// ```
-    /// use tower_quota::test_util::FaultyBackend;
-    /// use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota};
-    ///
+    /// # use tower_quota::test_util::FaultyBackend;
+    /// # use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// let backend = FaultyBackend::new(MemoryBackend::new());
+    /// # let backend = FaultyBackend::new(MemoryBackend::new());
     /// let limiter = Limiter::builder(backend.clone()).on_failure(OnFailure::local().replicas(4)).build();
     /// let api = Limit::new("api", Quota::per_hour(100))?;
     ///
@@ -85,9 +84,8 @@ impl LimiterBuilder {
     /// key's counter under one quota, and 100,000 in all. Any more are refused at once.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
-    ///
+    /// # use std::time::Duration;
+    /// # use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let limiter = Limiter::builder(MemoryBackend::new()).max_waiting(0, 0).build();
@@ -109,9 +107,8 @@ impl LimiterBuilder {
     /// they were added, and should be quick.
     ///
     /// ```
-    /// use std::sync::mpsc;
-    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
-    ///
+    /// # use std::sync::mpsc;
+    /// # use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
     /// let (report, reports) = mpsc::channel();
     /// let limiter = Limiter::builder(MemoryBackend::new())
     ///     .on_decision(move |decision| {

@@ -120,12 +120,11 @@ impl PaceLayer {
     /// [`Admission`](crate::Admission) in the response's extensions, to correct its cost with.
     ///
     /// ```
-    /// use tower::{Layer, ServiceExt, service_fn};
-    /// use tower_quota::{Admission, Limit, Limiter, MemoryBackend, PaceLayer, Quota, Rule, key};
-    ///
+    /// # use tower::{Layer, ServiceExt, service_fn};
+    /// # use tower_quota::{Admission, Limit, Limiter, MemoryBackend, PaceLayer, Quota, Rule, key};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), tower::BoxError> {
-    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// # let limiter = Limiter::new(MemoryBackend::new());
     /// let tokens = Limit::new("tokens", Quota::per_day(20_000))?;
     /// let estimate = Rule::from_limit(tokens.clone(), key::constant("all")).cost_from(|_| 500).metered();
     /// let pace = PaceLayer::new(limiter.clone(), Limit::new("requests", Quota::per_minute(60))?).rules([estimate])?;
@@ -171,9 +170,8 @@ impl PaceLayer {
     /// to give, which [`max_pause`](Self::max_pause) still caps.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::{Limit, Limiter, MemoryBackend, PaceLayer, Quota};
-    ///
+    /// # use std::time::Duration;
+    /// # use tower_quota::{Limit, Limiter, MemoryBackend, PaceLayer, Quota};
     /// let upstream = Limit::new("upstream", Quota::per_second(10))?;
     /// let pace = PaceLayer::new(Limiter::new(MemoryBackend::new()), upstream).pause_from(|response, _limit, pause| {
     ///     let seconds = response.headers().get("backoff").and_then(|it| it.to_str().ok()?.parse().ok());

@@ -83,8 +83,7 @@ impl Quota {
     /// in any letter case. It is looked up here, so keep the quota and do not make it for each request.
     ///
     /// ```
-    /// use tower_quota::Quota;
-    ///
+    /// # use tower_quota::Quota;
     /// let daily = Quota::per_calendar_day(500).in_zone("Asia/Tokyo")?;
     /// assert_eq!(daily.to_string(), "500/day in Asia/Tokyo");
     /// assert!(daily.in_zone("Asia/Atlantis").is_err());
@@ -109,9 +108,8 @@ impl Quota {
     /// nor allocates.
     ///
     /// ```
-    /// use std::time::{Duration, UNIX_EPOCH};
-    /// use tower_quota::Quota;
-    ///
+    /// # use std::time::{Duration, UNIX_EPOCH};
+    /// # use tower_quota::Quota;
     /// let subscribed = UNIX_EPOCH + Duration::from_secs(1_769_851_800);
     /// let quota = Quota::per_month(1_000).anchored_at(subscribed)?;
     /// assert_eq!(quota.to_string(), "1000/month from 2026-01-31T09:30:00Z");
@@ -136,11 +134,10 @@ impl Quota {
     /// it lies wholly within the last period before `end`. It then runs to `end`.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
-    ///
+    /// # use std::time::Duration;
+    /// # use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
     /// let (clock, trial) = (ManualClock::new(), Duration::from_secs(45 * 86_400));
-    /// let limiter = Limiter::new(MemoryBackend::new().clock(clock.clone()));
+    /// # let limiter = Limiter::new(MemoryBackend::new().clock(clock.clone()));
     /// let limit = Limit::new("calls", Quota::per_month(100).ending_at(clock.now() + trial)?)?;
     ///
     /// assert_eq!(limiter.check_sync(&limit, "ada")?.outcomes()[0].reset_after(), trial);

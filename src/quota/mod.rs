@@ -169,10 +169,9 @@ impl Quota {
     /// stays as it is.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
-    ///
-    /// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+    /// # use std::time::Duration;
+    /// # use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    /// # let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
     /// let even = Limit::new("even", Quota::per_second(10).with_burst(1))?;
     ///
     /// assert!(limiter.check_sync(&even, "ada")?.is_admitted());
@@ -198,10 +197,9 @@ impl Quota {
     /// [`Algorithm::Calendar`].
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::{Algorithm, Charge, Limit, Limiter, ManualClock, MemoryBackend, Quota};
-    ///
-    /// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+    /// # use std::time::Duration;
+    /// # use tower_quota::{Algorithm, Charge, Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    /// # let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
     /// let quota = Quota::per_minute(2).with_algorithm(Algorithm::FixedWindow);
     /// let window = Limit::new("window", quota)?;
     ///

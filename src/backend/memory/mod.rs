@@ -68,8 +68,7 @@ impl MemoryBackend {
     /// Units [in flight](crate::Quota::in_flight) are counted outside the cap, and never evicted.
     ///
     /// ```
-    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
-    ///
+    /// # use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
     /// let limiter = Limiter::new(MemoryBackend::new().max_keys(1_000));
     /// let api = Limit::new("api", Quota::per_hour(10))?;
     ///

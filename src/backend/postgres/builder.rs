@@ -51,8 +51,7 @@ impl PostgresBuilder {
     /// request may be waiting meanwhile, so have the hook cache a token until it expires.
     ///
     /// ```
-    /// use tower_quota::{PostgresBackend, PostgresCredentials};
-    ///
+    /// # use tower_quota::{PostgresBackend, PostgresCredentials};
     /// let backend = PostgresBackend::builder("postgres://limiter@db/shop")
     ///     .credentials(|| async {
     ///         let password = tokio::fs::read_to_string("/run/secrets/postgres").await?;

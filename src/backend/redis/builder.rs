@@ -66,8 +66,7 @@ impl RedisBuilder {
     /// request may be waiting meanwhile, so have the hook cache a token until it expires.
     ///
     /// ```
-    /// use tower_quota::{RedisBackend, RedisCredentials};
-    ///
+    /// # use tower_quota::{RedisBackend, RedisCredentials};
     /// let backend = RedisBackend::builder("redis://limiter@cache")
     ///     .credentials(|| async {
     ///         let password = tokio::fs::read_to_string("/run/secrets/redis").await?;

@@ -40,9 +40,8 @@ impl RedisCredentials {
     /// Decisions go on meanwhile. A renewal that fails is logged, and tried again within 5 seconds.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::RedisCredentials;
-    ///
+    /// # use std::time::Duration;
+    /// # use tower_quota::RedisCredentials;
     /// fn credentials(object_id: &str, token: &str, expires_in: Duration) -> RedisCredentials {
     ///     let spare = Duration::from_secs(4 * 60);
     ///     RedisCredentials::new(token).username(object_id).renew_after(expires_in.saturating_sub(spare))
