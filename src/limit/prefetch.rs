@@ -37,7 +37,7 @@ impl Limit {
     ///
     /// The units are charged before they are spent, so no more is admitted than without it. In exchange,
     /// `remaining` is an estimate, a bucket holds back up to a tenth of its burst, and a request near the
-    /// limit can be refused while units are held.
+    /// limit can be refused while units are held. [The manual](crate::guide::prefetch) says when it helps.
     ///
     /// The lifetime is rounded up to whole milliseconds, and is a minute at most. Zero turns prefetching
     /// off. It does nothing in memory, or for a log, a quota in flight, a limit with a lockout or a quota of
@@ -96,9 +96,11 @@ impl Limit {
 
 fn terms_of_bucket(quota: &Quota, wanted: Micros) -> Result<Terms, Obstacle> {
     let (limit, period) = (u128::from(quota.limit), u128::from(quota.period));
-    let longest = (u128::from(quota.capacity / HELD_BACK_PARTS) * period).checked_div(limit);
-    let lifetime = longest.unwrap_or(0).min(wanted.into());
-    if lifetime < wanted.min(LEAST_CUT_LIFETIME).into() {
+    let (most, mut lifetime) = (u128::from(quota.capacity / HELD_BACK_PARTS), u128::from(wanted));
+    if limit * lifetime > most * period {
+        lifetime = most * period / limit;
+    }
+    if limit == 0 || lifetime < wanted.min(LEAST_CUT_LIFETIME).into() {
         return Err(Obstacle::SmallQuota);
     }
     let held_back = (limit * lifetime).div_ceil(period);

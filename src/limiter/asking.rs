@@ -15,17 +15,29 @@ pub(crate) struct NeedsBackend(());
 
 impl Limiter {
     /// Judges the checks together, applies them, and returns a status for each.
-    pub(crate) async fn ask(&self, checks: &[Check<'_>]) -> Statuses {
+    pub(crate) fn ask(&self, checks: &[Check<'_>]) -> impl Future<Output = Statuses> {
+        self.ask_and(checks, std::mem::take)
+    }
+
+    /// The same, where `read` has the statuses as they lie, which saves copying them.
+    #[inline]
+    pub(super) async fn ask_and<T>(
+        &self,
+        checks: &[Check<'_>],
+        read: impl FnOnce(&mut Statuses) -> T,
+    ) -> T {
         // The block and the box keep the future of a check in memory small.
         let needs_backend = {
             let mut statuses = Statuses::new();
-            let Some(needs_backend) = self.start(checks, &mut statuses) else { return statuses };
+            let Some(needs_backend) = self.start(checks, &mut statuses) else {
+                return read(&mut statuses);
+            };
             needs_backend
         };
-        Box::pin(self.finish(checks, needs_backend)).await
+        read(&mut Box::pin(self.finish(checks, needs_backend)).await)
     }
 
-    /// Answers from what this process knows: the memory backend, or a remote one's recent denials.
+    /// Answers from what this process knows: the memory backend, or a remote one's lots and recent denials.
     /// If that is not enough, it leaves `statuses` empty and returns what [`Self::finish`] needs.
     #[inline]
     pub(crate) fn start(

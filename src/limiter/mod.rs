@@ -122,8 +122,7 @@ impl Limiter {
         let Some(limit) = self.tuned(limit, &key) else { return self.observed(&[], &[], 0) };
         let mut checks = [Check::one_unit(&limit, &key)];
         self.0.mistakes.refuse_unheld(&mut checks);
-        let statuses = self.ask(&checks).await;
-        self.observed(&checks, &statuses, 0)
+        self.ask_and(&checks, |statuses| self.observed(&checks, statuses, 0)).await
     }
 
     /// Makes all of the charges, or none.
@@ -153,8 +152,7 @@ impl Limiter {
         self.0.mistakes.warn_if_never_charged(&charges);
         let mut checks = Check::of_charges(&charges);
         self.0.mistakes.refuse_unheld(&mut checks);
-        let statuses = self.ask(&checks).await;
-        self.observed(&checks, &statuses, 0)
+        self.ask_and(&checks, |statuses| self.observed(&checks, statuses, 0)).await
     }
 
     /// Decides any number of charges, each on its own, and answers in their order. On a shared
@@ -218,8 +216,7 @@ impl Limiter {
         self.tune(&mut charges);
         let mut checks = Check::of_charges(&charges);
         checks.iter_mut().for_each(|check| check.wants_receipt = true);
-        let statuses = self.ask(&checks).await;
-        self.admission(&checks, &statuses, 0)
+        self.ask_and(&checks, |statuses| self.admission(&checks, statuses, 0)).await
     }
 
     /// What [`check`](Self::check) would decide, without charging or starting a lockout. Cancelling it

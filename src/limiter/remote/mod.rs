@@ -5,6 +5,7 @@ mod prefetch;
 use std::sync::Weak;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use prefetch::Reported;
 
 use super::Shared;
@@ -58,20 +59,19 @@ impl Remote {
     }
 
     /// Spends what lots can serve, and [asks](Self::ask) for the rest.
-    pub(super) async fn decide(
+    pub(super) fn decide(
         &self,
         checks: &[Check<'_>],
         asker: Asker,
         puts_off: impl FnOnce(&[Answer]) -> bool,
         memory: &MemoryCounters,
         observer: &Observer,
-    ) -> Statuses {
+    ) -> impl Future<Output = Statuses> {
         match any_is_to_prefetch(checks) {
             // The box keeps the future of other limits small.
-            true => {
-                Box::pin(self.decide_with_lots(checks, asker, puts_off, memory, observer)).await
-            }
-            false => self.ask(checks, asker, puts_off, memory, observer).await,
+            true => Box::pin(self.decide_with_lots(checks, asker, puts_off, memory, observer))
+                .left_future(),
+            false => self.ask(checks, asker, puts_off, memory, observer).right_future(),
         }
     }
 

@@ -135,13 +135,16 @@ impl<'a> Served<'a> {
     }
 
     fn unserved(&self) -> SmallVec<[Unserved<'a>; 2]> {
-        let unserved = |(position, check): (usize, &'a Check<'a>)| {
-            let terms = self.remote.terms(check.limit);
-            let prefetching = terms.map(|terms| (terms, check.limit.holding_back(terms)));
-            Unserved { position, check, prefetching }
-        };
-        let checks = self.checks.iter().enumerate();
-        checks.filter(|(position, _)| self.positions >> position & 1 == 0).map(unserved).collect()
+        // Here and below, `collect` would copy the whole list twice more.
+        let mut unserved = SmallVec::new();
+        for (position, check) in self.checks.iter().enumerate() {
+            if self.positions >> position & 1 == 0 {
+                let terms = self.remote.terms(check.limit);
+                let prefetching = terms.map(|terms| (terms, check.limit.holding_back(terms)));
+                unserved.push(Unserved { position, check, prefetching });
+            }
+        }
+        unserved
     }
 
     /// An answer for each of the request's checks, given those for the unserved ones.
@@ -188,12 +191,16 @@ impl Drop for Served<'_> {
 
 /// The checks as the backend, the denial cache and the fallback see them.
 fn as_asked<'a>(unserved: &'a [Unserved<'a>], needs_receipts: bool) -> Checks<'a> {
-    let as_asked = |Unserved { check, prefetching, .. }: &'a Unserved<'a>| Check {
-        limit: prefetching.as_ref().map_or(check.limit, |(_, limit)| limit),
-        wants_receipt: check.wants_receipt || needs_receipts,
-        ..**check
-    };
-    unserved.iter().map(as_asked).collect()
+    let mut checks = Checks::new();
+    for Unserved { check, prefetching, .. } in unserved {
+        let limit = prefetching.as_ref().map_or(check.limit, |(_, limit)| limit);
+        checks.push(Check {
+            limit,
+            wants_receipt: check.wants_receipt || needs_receipts,
+            ..**check
+        });
+    }
+    checks
 }
 
 #[cold]
