@@ -24,6 +24,7 @@ pages! {
     pacing: "pacing.md",
     performance with "performance.svg.md": "performance.md",
     postgres: "postgres.md",
+    prefetch: "prefetch.md",
     recipes: "recipes.md",
     responses: "responses.md",
     runbook: "runbook.md",

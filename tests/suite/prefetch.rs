@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use tower_quota::Verdict;
+use futures_util::future::join_all;
 use tower_quota::test_util::FaultyBackend;
 use tower_quota::{Charge, Limit, Limiter, ManualClock, MemoryBackend, OnFailure, RedisBackend};
+use tower_quota::{PostgresBackend, Verdict};
 
-use crate::support::{Example, Logs, Port, Relay, Server, limit, until};
+use crate::support::{Example, Logs, Port, Postgres, Relay, Server};
+use crate::support::{limit, patient, patient_on, postgres_url, until};
 
 const LIFETIME: Duration = Duration::from_millis(100);
 
@@ -133,6 +135,38 @@ async fn with_the_default_settings_a_far_redis_is_asked_for_few_of_a_busy_keys_r
     })
     .await;
     assert!(server.calls("evalsha") > 0);
+}
+
+/// Lots die and are renewed by the real clock here, while one replica does not prefetch.
+#[tokio::test]
+async fn far_replicas_on_the_servers_own_clock_get_one_quota_and_leave_no_lot_charged() {
+    let ports = [&Server::shared().port, &Postgres::shared().port];
+    let [redis, postgres] = ports.map(|port| Relay::start(Port::free(), port.number));
+    [&redis, &postgres].iter().for_each(|it| it.set_round_trip(Duration::from_millis(4)));
+    let on_redis = || patient(RedisBackend::builder(redis.port.url()).prefix("far-lots"));
+    let on_postgres =
+        || patient_on(PostgresBackend::builder(postgres_url(&postgres.port)).prefix("far-lots"));
+    for replicas in [
+        join_all([(); 3].map(|()| on_redis())).await,
+        join_all([(); 3].map(|()| on_postgres())).await,
+    ] {
+        let plain = limit("3000/day fixed-window");
+        let prefetching = plain.clone().prefetch(LIFETIME);
+        let caller = async |number: usize| {
+            let (limit, mut admitted) = (if number % 3 == 2 { &plain } else { &prefetching }, 0);
+            while replicas[number % 3].check(limit, "ada").await.is_admitted() {
+                admitted += 1;
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+            admitted
+        };
+        let admitted: u64 = join_all((0..30).map(caller)).await.into_iter().sum();
+        assert!(admitted <= 3_000, "{admitted}");
+        until("every lot has gone back", async || {
+            replicas[0].usage(&plain, "ada").await.unwrap().used() == admitted
+        })
+        .await;
+    }
 }
 
 #[tokio::test]

@@ -43,6 +43,7 @@ mod direct_calls;
 mod in_flight;
 mod model;
 mod overdrawing;
+mod prefetch;
 mod properties;
 mod settings;
 mod settling;
