@@ -75,7 +75,8 @@ impl Chargeable for SlidingWindow {
     #[inline]
     fn forgive(&mut self, forgiveness: Forgiveness, generation: &mut u32, context: Context<'_>) {
         let (Self { previous, current }, full) = (*self, context.quota.capacity);
-        let applies = forgiveness.from_limit > 0 || context.written < forgiveness.before;
+        let applies =
+            forgiveness.lowest_limit().is_some() || context.written < forgiveness.before();
         if applies && previous.max(current) > full {
             *self = Self { previous: previous.min(full), current: current.min(full) };
             // A refund of what has been dropped would free the units of other charges.

@@ -109,10 +109,11 @@ impl Chargeable for TokenBucket {
 
     #[inline]
     fn forgive(&mut self, forgiveness: Forgiveness, generation: &mut u32, context: Context<'_>) {
-        let (Forgiveness { from_limit, before }, quota) = (forgiveness, context.quota);
-        let was_larger = from_limit > 0 && self.limit >= from_limit && self.limit > quota.limit;
+        let (limit, quota) = (self.limit, context.quota);
+        let was_larger =
+            limit > quota.limit && forgiveness.lowest_limit().is_some_and(|it| limit >= it);
         let full = product(quota.capacity, quota.period);
-        if (was_larger || context.written < before) && { self.level } > full {
+        if (was_larger || context.written < forgiveness.before()) && { self.level } > full {
             // A refund of what has been dropped would free the units of other charges.
             (self.level, *generation) = (full, generation.wrapping_add(1));
         }

@@ -40,6 +40,18 @@ impl Fingerprint {
         Self([spread(self.0[0]) ^ first, spread(self.0[1]) ^ second])
     }
 
+    /// Makes this a limit's fingerprint. The 48 bits that [`of_counter`](Self::of_counter) leaves out then
+    /// depend on the limit's name alone.
+    pub(crate) fn with_name(self, name: Self) -> Self {
+        Self([self.0[0], name.0[0] << 16 | self.0[1] & 0xffff])
+    }
+
+    /// For a limit, a hash that is the same under any quota, which spares each request hashing the name.
+    #[inline]
+    pub(crate) fn hash_of_name(self) -> u64 {
+        self.0[1] >> 16
+    }
+
     /// The fingerprint of this limit's counter for `key`. Its first word and the low 16 bits of its
     /// second tell counters apart. The other 48 bits depend on the key alone.
     #[inline]

@@ -42,8 +42,10 @@ pub(super) struct Scratch {
 struct Parked {
     /// What the extractor with this number found.
     key: OnceCell<Key>,
-    /// The limit of the check with this number, if that is not its rule's, and the request's plan.
-    limit: OnceCell<(Limit, Allowance)>,
+    /// The limit of the check with this number, if that is not its rule's.
+    limit: OnceCell<Limit>,
+    /// The request's plan, if the settings made that limit, which then no longer shows it.
+    plan: OnceCell<Allowance>,
 }
 
 impl<'a> Matches<'a> {
@@ -93,12 +95,15 @@ impl<'a> Matches<'a> {
         let limit = match (tuning, plan) {
             (None, Allowance::Default) => limit,
             (None, Allowance::Quota(own)) => {
-                scratch.keep(self.checks.len(), limit.clone().with_quota(own), plan)
+                scratch.keep(self.checks.len(), limit.clone().with_quota(own))
             }
             (None, Allowance::Unlimited) => return Ok(()),
             (Some(tuning), _) => match tuning.resolve(limit, plan, key) {
                 Resolved::Same => limit,
-                Resolved::Changed(own) => scratch.keep(self.checks.len(), own, plan),
+                Resolved::Changed(own) => {
+                    scratch.at(self.checks.len()).plan.get_or_init(|| plan);
+                    scratch.keep(self.checks.len(), own)
+                }
                 Resolved::Lifted => return Ok(()),
             },
         };
@@ -124,7 +129,7 @@ impl<'a> Matches<'a> {
     /// settings may change meanwhile.
     pub(super) fn charges(&self, rules: &Rules, scratch: &Scratch) -> Vec<Charge> {
         let charge = |(index, (check, rule)): (usize, (&Check<'_>, &CheckedRule))| {
-            let plan = scratch.at(index).limit.get().map_or(Allowance::Default, |(_, plan)| *plan);
+            let plan = scratch.at(index).plan.get().copied().unwrap_or_else(|| check.limit.plan());
             Charge {
                 limit: rule.limit.clone().under(plan),
                 key: check.key.clone(),
@@ -186,11 +191,11 @@ impl Scratch {
     }
 
     /// Keeps the limit of the check at `index`.
-    #[inline]
-    fn keep(&self, index: usize, limit: Limit, plan: Allowance) -> &Limit {
+    #[inline(always)]
+    fn keep(&self, index: usize, limit: Limit) -> &Limit {
         // `get_or_init` would copy the limit several times.
         let cell = &self.at(index).limit;
-        drop(cell.set((limit, plan)));
-        &cell.get().expect("it has just been set").0
+        drop(cell.set(limit));
+        cell.get().expect("it has just been set")
     }
 }

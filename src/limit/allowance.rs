@@ -18,7 +18,7 @@ use crate::quota::Quota;
 /// assert_eq!("100/hour".parse::<Allowance>()?, Quota::per_hour(100).into());
 /// # Ok::<(), tower_quota::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Allowance {
     /// The rule's own quota.

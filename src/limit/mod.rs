@@ -100,12 +100,18 @@ impl Limit {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[must_use]
+    #[inline]
     pub fn with_quota(mut self, quota: Quota) -> Self {
+        self.set_quota(quota);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn set_quota(&mut self, quota: Quota) {
         if !quota.counts_with(&self.quota) {
             self.fingerprint = fingerprint(&self.name, &quota);
         }
         (self.quota, self.basis) = (quota, Basis::Plan);
-        self
     }
 
     /// Refuses a key for `duration` (366 days at most) from its first denial. Denials meanwhile do
@@ -221,8 +227,6 @@ impl Limit {
 }
 
 fn fingerprint(name: &Name, quota: &Quota) -> Fingerprint {
-    Fingerprint::default()
-        .and(name.as_str().as_bytes())
-        .and(quota.algorithm.name().as_bytes())
-        .and(&quota.period.to_le_bytes())
+    let name = Fingerprint::default().and(name.as_str().as_bytes());
+    name.and(quota.algorithm.name().as_bytes()).and(&quota.period.to_le_bytes()).with_name(name)
 }

@@ -1,7 +1,7 @@
 //! What a limit knows of the plans that its keys have, and have had.
 
 use super::{Allowance, Limit};
-use crate::clock::Micros;
+use crate::clock::{Micros, SECOND};
 
 /// Where a limit's quota came from, which decides whether the settings' quota replaces it.
 #[derive(Clone, Copy, Debug, Eq)]
@@ -33,17 +33,35 @@ impl PartialEq for Basis {
 /// Only an admission or a lockout stores the result, so a denial gains a key nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Forgiveness {
-    /// 0 if no limit is forgiven.
-    pub(crate) from_limit: u64,
-    pub(crate) before: Micros,
+    /// 0 if no limit is forgiven. Both fields saturate, and are small because each charge copies its limit.
+    from_limit: u32,
+    /// In seconds.
+    before: u32,
 }
 
 impl Forgiveness {
     pub(crate) const NONE: Self = Self { from_limit: 0, before: 0 };
 
+    pub(crate) fn of_limits_from(limit: u64) -> Self {
+        Self { from_limit: limit.try_into().unwrap_or(u32::MAX), before: 0 }
+    }
+
+    pub(crate) fn of_charges_before(time: Micros) -> Self {
+        Self { from_limit: 0, before: time.div_ceil(SECOND).try_into().unwrap_or(u32::MAX) }
+    }
+
+    pub(crate) fn lowest_limit(self) -> Option<u64> {
+        (self.from_limit > 0).then_some(self.from_limit.into())
+    }
+
+    /// 0 if no time is forgiven.
+    pub(crate) fn before(self) -> Micros {
+        Micros::from(self.before) * SECOND
+    }
+
     #[inline]
     pub(crate) fn is_none(&self) -> bool {
-        self.from_limit | self.before == 0
+        *self == Self::NONE
     }
 
     /// All that either forgives.
@@ -85,7 +103,7 @@ impl Limit {
     /// ```
     #[must_use]
     pub fn forgive_larger_plans(mut self) -> Self {
-        self.forgiveness.from_limit = 1;
+        self.forgiveness = Forgiveness::of_limits_from(1);
         self
     }
 

@@ -116,7 +116,7 @@ impl Limiter {
     /// ```
     pub async fn check(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
         if self.is_in_memory() {
-            return self.check_in_memory(limit, key.into());
+            return self.check_in_memory(limit, key);
         }
         let key = key.into();
         let Some(limit) = self.tuned(limit, &key) else { return self.observed(&[], &[], 0) };

@@ -27,7 +27,8 @@ impl Observer {
     }
 
     /// Calls `decision` only if someone will read it.
-    #[inline]
+    #[inline(always)]
+    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
     pub(super) fn decided<D: Borrow<Decision>>(
         &self,
         checks: &[Check<'_>],
@@ -36,11 +37,12 @@ impl Observer {
     ) {
         #[cfg(feature = "metrics")]
         self.series.count(checks, statuses);
-        if let Some(top_keys) = &self.top_keys {
-            top_keys.note(checks, statuses);
-        }
-        if !self.hooks.is_empty() || (statuses.iter().any(|status| !status.fits) && is_traced()) {
-            self.report(decision().borrow());
+        let top_keys = self.top_keys.as_ref().filter(|top_keys| top_keys.wants(statuses));
+        if top_keys.is_some()
+            || !self.hooks.is_empty()
+            || (statuses.iter().any(|status| !status.fits) && is_traced())
+        {
+            self.report(decision().borrow(), top_keys);
         }
     }
 
@@ -51,7 +53,8 @@ impl Observer {
     }
 
     #[inline(never)]
-    fn report(&self, decision: &Decision) {
+    fn report(&self, decision: &Decision, top_keys: Option<&TopKeys>) {
+        top_keys.inspect(|top_keys| top_keys.note(decision.outcomes()));
         decision.outcomes().iter().filter(|outcome| outcome.is_denied()).for_each(trace_denial);
         self.hooks.iter().for_each(|hook| hook(decision));
     }

@@ -6,6 +6,7 @@ use crate::decision::Decision;
 use crate::error::Error;
 use crate::identity::Key;
 use crate::limit::{Charge, Limit, MAX_LIMITS};
+use crate::settings::Resolved;
 
 impl Limiter {
     /// [`check`](Self::check) for code that is not async.
@@ -31,15 +32,35 @@ impl Limiter {
     #[inline]
     pub fn check_sync(&self, limit: &Limit, key: impl Into<Key>) -> Result<Decision, Error> {
         match self.is_in_memory() {
-            true => Ok(self.check_in_memory(limit, key.into())),
+            true => Ok(self.check_in_memory(limit, key)),
             false => Err(needs_memory()),
         }
     }
 
-    /// One unit of one limit. Its lists are arrays, and its key moves into the decision.
-    pub(super) fn check_in_memory(&self, limit: &Limit, key: Key) -> Decision {
-        let Some(limit) = self.tuned(limit, &key) else { return self.observed(&[], &[], 0) };
-        let limit = &*limit;
+    #[inline]
+    pub(super) fn check_in_memory(&self, limit: &Limit, key: impl Into<Key>) -> Decision {
+        // Read first, and acted on in the callee, so that the key is built where the callee takes it from.
+        let needs_tuning = self.0.tuner.has_settings();
+        self.check_one_unit(limit, key.into(), needs_tuning)
+    }
+
+    /// It is apart so that a limiter with no settings keeps no room for another limit.
+    #[inline(never)]
+    fn tune_and_check(&self, limit: &Limit, key: Key) -> Decision {
+        let resolved = self.resolve(limit, &key);
+        let limit = match &resolved {
+            Resolved::Same => limit,
+            Resolved::Changed(limit) => limit,
+            Resolved::Lifted => return self.observed(&[], &[], 0),
+        };
+        self.check_one_unit(limit, key, false)
+    }
+
+    /// Its lists are arrays, and its key moves into the decision.
+    fn check_one_unit(&self, limit: &Limit, key: Key, needs_tuning: bool) -> Decision {
+        if needs_tuning {
+            return self.tune_and_check(limit, key);
+        }
         if limit.quota.is_in_flight() {
             // A check cannot hold units, and this denies it and logs why.
             return self.check_all_at_once(&[Charge::new(limit, key)]);
@@ -57,6 +78,7 @@ impl Limiter {
     /// # Errors
     ///
     /// Unless the backend is a [`MemoryBackend`](crate::MemoryBackend).
+    #[inline]
     pub fn check_all_sync(
         &self,
         charges: impl IntoIterator<Item = Charge>,

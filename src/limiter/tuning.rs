@@ -57,19 +57,18 @@ impl Limiter {
         &self.0.tuner
     }
 
+    #[inline]
+    pub(super) fn resolve(&self, limit: &Limit, key: &Key) -> Resolved {
+        resolve(self.0.tuner.table().as_deref().map(AsRef::as_ref), limit, key)
+    }
+
     /// The limit that holds for the key, or `None` if none does.
     #[inline]
     pub(super) fn tuned<'a>(&self, limit: &'a Limit, key: &Key) -> Option<Cow<'a, Limit>> {
-        if self.0.tuner.has_settings() {
-            self.look_up(limit, key)
-        } else {
-            Some(Cow::Borrowed(limit))
+        if !self.0.tuner.has_settings() {
+            return Some(Cow::Borrowed(limit));
         }
-    }
-
-    #[inline(never)]
-    fn look_up<'a>(&self, limit: &'a Limit, key: &Key) -> Option<Cow<'a, Limit>> {
-        match resolve(self.0.tuner.table().as_deref().map(AsRef::as_ref), limit, key) {
+        match self.resolve(limit, key) {
             Resolved::Same => Some(Cow::Borrowed(limit)),
             Resolved::Changed(limit) => Some(Cow::Owned(limit)),
             Resolved::Lifted => None,
@@ -112,7 +111,7 @@ impl Limiter {
 }
 
 /// For a limit that is under its key's plan already.
-#[inline]
+#[inline(always)]
 pub(super) fn resolve(table: Option<&Table>, limit: &Limit, key: &Key) -> Resolved {
     match (table.and_then(|table| table.of(limit)), limit.plan()) {
         (Some(tuning), plan) => tuning.resolve(limit, plan, key),

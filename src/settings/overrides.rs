@@ -16,24 +16,27 @@ const SKEW: Micros = 5 * SECOND;
 
 type Map<K, V> = HashMap<K, V, foldhash::fast::RandomState>;
 
-/// Its entries own no memory, so a request that happens to drop the last handle frees two blocks.
+/// The maps give positions in `entries`. Most keys share an entry, so the maps stay small enough for the
+/// processor's cache. No item owns memory, so a request that happens to drop the last handle frees four blocks.
 #[derive(Default)]
 pub(super) struct Overrides {
-    by_key: Map<Fingerprint, Entry>,
+    by_key: Map<Fingerprint, usize>,
     /// Those whose key is not known. A look here takes the key's digest.
-    by_id: Map<KeyId, Entry>,
+    by_id: Map<KeyId, usize>,
+    entries: Vec<Entry>,
+    /// The id of each key in `by_key`, since the next settings may name it either way.
+    ids: Vec<(KeyId, Fingerprint)>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Entry {
-    id: KeyId,
     quota: Allowance,
     until: Option<Micros>,
     earlier: Option<Ended>,
 }
 
 /// One or more overrides that have ended.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Ended {
     lowest_limit: u64,
     largest_burst: u64,
@@ -58,11 +61,23 @@ impl Overrides {
         now: Micros,
         room: &mut usize,
     ) -> Self {
-        let with_keys = self.by_key.iter().map(|(&key, entry)| (entry.id, (Some(key), entry)));
-        let without = self.by_id.values().map(|entry| (entry.id, (None, entry)));
-        let mut before: Map<_, _> = with_keys.chain(without).collect();
+        let with_keys = self.ids.iter().map(|&(id, key)| (id, (Some(key), self.by_key[&key])));
+        let without = self.by_id.iter().map(|(&id, &position)| (id, (None, position)));
+        let entry = |(id, (key, position))| (id, (key, &self.entries[position]));
+        let mut before: Map<KeyId, (_, &Entry)> = with_keys.chain(without).map(entry).collect();
 
-        let mut overrides = Self::default();
+        let (mut overrides, mut positions) = (Self::default(), Map::default());
+        let mut insert = |id, key: Option<Fingerprint>, entry| {
+            let position = *positions.entry(entry).or_insert_with(|| {
+                overrides.entries.push(entry);
+                overrides.entries.len() - 1
+            });
+            overrides.ids.extend(key.map(|key| (id, key)));
+            match key {
+                Some(key) => overrides.by_key.insert(key, position),
+                None => overrides.by_id.insert(id, position),
+            };
+        };
         for (&id, &Override { ref key, quota, until }) in next {
             let id = KeyId::of_number(id);
             let (known_key, old) = before.remove(&id).unzip();
@@ -74,36 +89,33 @@ impl Overrides {
             let goes_on = |old: &Entry| old.quota == quota && until.is_none_or(|until| now < until);
             let earlier = old.and_then(|old| if goes_on(old) { old.earlier } else { old.end(now) });
             let earlier = earlier.filter(|ended| now < ended.forgotten_at);
-            overrides.insert(key, Entry { id, quota, until, earlier });
+            insert(id, key, Entry { quota, until, earlier });
         }
         for (id, (key, old)) in before {
             let earlier = old.end(now).filter(|ended| now < ended.forgotten_at);
             if earlier.is_some() && *room > 0 {
                 *room -= 1;
-                overrides
-                    .insert(key, Entry { id, quota: Allowance::Default, until: None, earlier });
+                insert(id, key, Entry { quota: Allowance::Default, until: None, earlier });
             }
         }
         overrides
     }
 
-    fn insert(&mut self, key: Option<Fingerprint>, entry: Entry) {
-        match key {
-            Some(key) => self.by_key.insert(key, entry),
-            None => self.by_id.insert(entry.id, entry),
-        };
-    }
-
     pub(super) fn is_empty(&self) -> bool {
-        self.by_key.is_empty() && self.by_id.is_empty()
+        self.entries.is_empty()
     }
 
     #[inline]
     pub(super) fn find(&self, key: &Key) -> Option<&Entry> {
         match self.by_key.get(&key.fingerprint()) {
-            None if !self.by_id.is_empty() => self.by_id.get(&key.id()),
-            found => found,
+            None if !self.by_id.is_empty() => self.find_by_id(key),
+            found => found.map(|&position| &self.entries[position]),
         }
+    }
+
+    #[inline(never)]
+    fn find_by_id(&self, key: &Key) -> Option<&Entry> {
+        self.by_id.get(&key.id()).map(|&position| &self.entries[position])
     }
 }
 
@@ -111,7 +123,7 @@ impl Entry {
     /// It reads the time only if that matters.
     #[inline]
     pub(super) fn standing(&self, now: impl FnOnce() -> Micros) -> Standing {
-        let &Self { quota, until, earlier, .. } = self;
+        let &Self { quota, until, earlier } = self;
         if until.is_none() && earlier.is_none() {
             return Standing { quota, ended: None, until };
         }
@@ -155,9 +167,9 @@ impl Ended {
         if self.largest_burst <= quota.capacity {
             Forgiveness::NONE
         } else if self.lowest_limit > quota.limit {
-            Forgiveness { from_limit: self.lowest_limit, before: 0 }
+            Forgiveness::of_limits_from(self.lowest_limit)
         } else {
-            Forgiveness { from_limit: 0, before: self.at + SKEW }
+            Forgiveness::of_charges_before(self.at + SKEW)
         }
     }
 }

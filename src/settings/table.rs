@@ -3,20 +3,22 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::overrides::{Overrides, Standing};
+use super::overrides::{Entry, Overrides};
 use super::review::starts_a_fresh_counter;
 use super::{LimitSettings, MAX_OVERRIDES, Mode, Settings};
 use crate::clock::{Clock, Micros};
 use crate::identity::{Key, Name};
-use crate::limit::{Allowance, Forgiveness, Limit, OnFailure};
+use crate::limit::{Allowance, Limit, OnFailure};
 use crate::quota::Quota;
 
-/// It never changes, so a request that reads one table sees one document.
+/// It never changes, so a request that reads one table sees one document. It is keyed by
+/// [`hash_of_name`](crate::identity::Fingerprint::hash_of_name).
 #[derive(Default)]
-pub(crate) struct Table(HashMap<Name, Tuning, foldhash::fast::RandomState>);
+pub(crate) struct Table(HashMap<u64, Tuning, foldhash::fast::RandomState>);
 
 /// What the settings say of one limit.
 pub(crate) struct Tuning {
+    name: Name,
     quota: Allowance,
     mode: Option<Mode>,
     overrides: Overrides,
@@ -44,19 +46,20 @@ impl Table {
     ) -> Self {
         let (now, mut room) = (clock.now(), MAX_OVERRIDES);
         let (nothing, no_overrides) = (LimitSettings::default(), Overrides::default());
-        // No limit can have a name that is not valid, and the review has said so.
-        let named =
-            settings.limits.iter().filter_map(|(name, it)| Some((Name::new(name).ok()?, it)));
-        let dropped = self.0.keys().filter(|name| !settings.limits.contains_key(name.as_str()));
-        let tuning = |(name, limit): (Name, &LimitSettings)| {
-            let before = self.0.get(&name).map_or(&no_overrides, |it| &it.overrides);
+        let named = settings.limits.iter().map(|(name, limit)| (name.as_str(), limit));
+        let before = self.0.values().map(|tuning| tuning.name.as_str());
+        let dropped = before.filter(|&name| !settings.limits.contains_key(name));
+        let tuning = |(name, limit): (&str, &LimitSettings)| {
+            // No limit can have a name that is not valid, and the review has said so.
+            let Limit { name, fingerprint, .. } = Limit::new(name, Quota::per_second(0)).ok()?;
+            let (hash, has_warned) = (fingerprint.hash_of_name(), has_warned(name.as_str()).into());
+            let before = self.0.get(&hash).map_or(&no_overrides, |it| &it.overrides);
             let overrides = before.followed_by(&limit.overrides, now, &mut room);
             let (quota, mode, clock) = (limit.quota, limit.mode, clock.clone());
-            let has_warned = has_warned(name.as_str()).into();
             let is_needed = quota != Allowance::Default || mode.is_some() || !overrides.is_empty();
-            is_needed.then_some((name, Tuning { quota, mode, overrides, clock, has_warned }))
+            is_needed.then_some((hash, Tuning { name, quota, mode, overrides, clock, has_warned }))
         };
-        Self(named.chain(dropped.map(|name| (name.clone(), &nothing))).filter_map(tuning).collect())
+        Self(named.chain(dropped.map(|name| (name, &nothing))).filter_map(tuning).collect())
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -65,7 +68,7 @@ impl Table {
 
     #[inline]
     pub(crate) fn of(&self, limit: &Limit) -> Option<&Tuning> {
-        self.0.get(&limit.name)
+        self.0.get(&limit.fingerprint.hash_of_name())
     }
 }
 
@@ -81,28 +84,23 @@ impl Tuning {
     }
 
     /// An override beats the key's `plan`, which beats the settings' quota, which beats the limit's own.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn resolve(&self, limit: &Limit, plan: Allowance, key: &Key) -> Resolved {
-        let standing = self.standing(key);
-        let is_untouched = standing.is_none()
-            && (self.quota, self.mode) == (Allowance::Default, None)
-            && plan == Allowance::Default;
-        if is_untouched { Resolved::Same } else { self.change(limit, plan, standing) }
+        match (self.overrides.find(key), self.mode, &self.quota, &plan) {
+            (None, None, Allowance::Default, Allowance::Default) => Resolved::Same,
+            (entry, ..) => self.change(limit, plan, entry),
+        }
     }
 
     /// When the key's quota will change by itself.
     pub(crate) fn changes_at(&self, key: &Key) -> Option<Micros> {
-        self.standing(key)?.until
+        self.overrides.find(key)?.standing(|| self.clock.now()).until
     }
 
-    #[inline]
-    fn standing(&self, key: &Key) -> Option<Standing> {
-        Some(self.overrides.find(key)?.standing(|| self.clock.now()))
-    }
-
-    fn change(&self, limit: &Limit, plan: Allowance, standing: Option<Standing>) -> Resolved {
+    fn change(&self, limit: &Limit, plan: Allowance, entry: Option<&Entry>) -> Resolved {
         use Allowance::{Default, Unlimited};
 
+        let standing = entry.map(|entry| entry.standing(|| self.clock.now()));
         let (own, ended) = standing.map_or((Default, None), |it| (it.quota, it.ended));
         let in_code = if let Allowance::Quota(plan) = plan { plan } else { limit.quota };
         let set = match (own, plan) {
@@ -111,20 +109,22 @@ impl Tuning {
             (Default, Unlimited) => Unlimited,
             (own, _) => own,
         };
-        let mut limit = match set {
+        let mut limit = limit.clone();
+        match set {
             Unlimited => return Resolved::Lifted,
-            Default => limit.clone().with_quota(in_code),
-            Allowance::Quota(Quota { limit: 0, .. }) => ban(limit, in_code),
+            Default => limit.set_quota(in_code),
+            Allowance::Quota(Quota { limit: 0, .. }) => ban(&mut limit, in_code),
             Allowance::Quota(quota) => {
                 if !quota.counts_with(&in_code) {
-                    self.warn_of_fresh_counter(limit, &in_code, &quota);
+                    self.warn_of_fresh_counter(&limit, &in_code, &quota);
                 }
-                limit.clone().with_quota(quota.on_calendar_of(&in_code))
+                limit.set_quota(quota.on_calendar_of(&in_code));
             }
-        };
+        }
         limit.shadow = self.is_shadow(&limit);
-        let forgiveness = ended.map_or(Forgiveness::NONE, |it| it.forgiveness(&limit.quota));
-        limit.forgiveness = limit.forgiveness.and(forgiveness);
+        if let Some(ended) = ended {
+            limit.forgiveness = limit.forgiveness.and(ended.forgiveness(&limit.quota));
+        }
         Resolved::Changed(limit)
     }
 
@@ -140,9 +140,8 @@ impl Tuning {
 
 /// A ban stays on the key's own counter, whatever period it was written with. It starts no lockout that
 /// would outlast it, and holds in an outage under every policy, since it takes no count to tell.
-fn ban(limit: &Limit, mut quota: Quota) -> Limit {
+fn ban(limit: &mut Limit, mut quota: Quota) {
     (quota.limit, quota.capacity) = (0, 0);
-    Limit { lockout: 0, prefetch_millis: 0, ..limit.clone() }
-        .with_quota(quota)
-        .on_failure(OnFailure::local())
+    limit.set_quota(quota);
+    (limit.lockout, limit.prefetch_millis, limit.on_failure) = (0, 0, Some(OnFailure::local()));
 }

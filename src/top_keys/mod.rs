@@ -9,22 +9,28 @@ mod sample;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{cmp::Reverse, mem, thread};
+use std::{cell::Cell, cmp::Reverse, mem};
 
 use board::{Board, Kept};
 use sample::{Load, Skipping};
 
 use crate::clock::{Clock, MINUTE, Micros};
-use crate::counter::{Check, Origin, Status};
+use crate::counter::{Origin, Status};
+use crate::decision::Outcome;
 use crate::identity::{Fingerprint, KeyId, KeyOrId, Name};
 
 /// The boards start anew this often, and the last ones are kept as long again.
 const ROUND: Micros = 5 * MINUTE;
-const MAX_STRIPES: usize = 64;
+const STRIPES: usize = 64;
 /// In one stripe and round. Later limits go unnoted.
 const MAX_LIMITS: usize = 256;
 /// How many of the most refused are listed for a limit, and how many of the fullest.
 const LISTED: usize = 50;
+
+thread_local! {
+    /// It is out of range until the thread first notes a decision.
+    static OWN_STRIPE: Cell<usize> = const { Cell::new(STRIPES) };
+}
 
 /// One of a limit's most refused or fullest keys, from [`Limiter::top_keys`](crate::Limiter::top_keys).
 ///
@@ -60,7 +66,7 @@ impl serde::Serialize for TopKey {
 }
 
 pub(crate) struct TopKeys {
-    stripes: Box<[Stripe]>,
+    stripes: Box<[Stripe; STRIPES]>,
     clock: Clock,
 }
 
@@ -85,48 +91,49 @@ type Boards = HashMap<Name, Board, foldhash::fast::RandomState>;
 
 impl TopKeys {
     pub(crate) fn new(clock: Clock) -> Self {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let stripes = (4 * cores).next_power_of_two().min(MAX_STRIPES);
-        Self { stripes: (0..stripes).map(|_| Stripe::default()).collect(), clock }
+        Self { stripes: Box::new(std::array::from_fn(|_| Stripe::default())), clock }
     }
 
-    /// Hears of one decision.
+    /// Whether a decision is to be [noted](Self::note). It is to be asked once for each.
     #[inline]
-    pub(crate) fn note(&self, checks: &[Check<'_>], statuses: &[Status]) {
-        let own = thread_number() & (self.stripes.len() - 1);
-        if statuses.first().is_some_and(|first| !self.stripes[own].skipping.skips(first.now)) {
-            self.record(own, checks, statuses);
-        }
+    pub(crate) fn wants(&self, statuses: &[Status]) -> bool {
+        let skips =
+            |now| self.stripes.get(OWN_STRIPE.get()).is_some_and(|it| it.skipping.skips(now));
+        statuses.first().is_some_and(|first| !skips(first.now))
     }
 
-    #[inline(never)]
-    fn record(&self, own: usize, checks: &[Check<'_>], statuses: &[Status]) {
+    pub(crate) fn note(&self, outcomes: &[Outcome]) {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        if OWN_STRIPE.get() == STRIPES {
+            OWN_STRIPE.set(THREADS.fetch_add(1, Relaxed) % STRIPES);
+        }
+        let own = OWN_STRIPE.get();
         // Its own stripe is busy only if it is being read, or there are more threads than stripes.
         let mut in_turn = self.stripes[own..].iter().chain(&self.stripes[..own]);
         let free = in_turn.find_map(|stripe| stripe.rounds.try_lock().ok());
         let mut rounds = free.unwrap_or_else(|| self.stripes[own].lock());
         rounds.advance(self.clock.steady_now());
         let skipped = rounds.load.decisions_to_skip();
-        self.stripes[own].skipping.start(skipped, statuses[0].now);
+        self.stripes[own].skipping.start(skipped, outcomes[0].status.now);
 
         // A refusal for an outage is not the client's doing.
-        let counted = checks.iter().zip(statuses).filter(|(_, it)| it.origin != Origin::Uncounted);
-        for (Check { limit, key, .. }, status) in counted {
+        for outcome in outcomes.iter().filter(|it| it.status.origin != Origin::Uncounted) {
+            let Outcome { name, status, .. } = outcome;
             let boards = &mut rounds.present;
-            let board = match (boards.len() < MAX_LIMITS, boards.get_mut(&limit.name)) {
+            let board = match (boards.len() < MAX_LIMITS, boards.get_mut(name)) {
                 (_, Some(board)) => board,
-                (true, None) => boards.entry(limit.name.clone()).or_default(),
+                (true, None) => boards.entry(name.clone()).or_default(),
                 (false, None) => continue,
             };
             let refusals = if status.fits { 0 } else { 1 + u64::from(skipped) };
-            board.note(key, refusals, share_used(status));
+            board.note(&outcome.key(), refusals, share_used(status));
         }
     }
 
     /// The most refused first, and then the fullest.
     pub(crate) fn list(&self) -> Vec<TopKey> {
         let mut limits = HashMap::<Name, HashMap<Fingerprint, Kept>>::new();
-        for stripe in &self.stripes {
+        for stripe in self.stripes.iter() {
             let mut rounds = stripe.lock();
             rounds.advance(self.clock.steady_now());
             for (name, board) in rounds.present.iter().chain(&rounds.last) {
@@ -163,13 +170,6 @@ pub(crate) fn share_used(status: &Status) -> f64 {
         0 => 1.0,
         capacity => status.used() as f64 / capacity as f64,
     }
-}
-
-#[inline]
-fn thread_number() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));
-    NUMBER.with(|number| *number)
 }
 
 impl Stripe {

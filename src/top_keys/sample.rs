@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use crate::clock::{MILLISECOND, Micros};
 
-const SPACING: Duration = Duration::from_micros(10);
-/// 10,000 decisions at once are still all noted.
-const BURST: Duration = Duration::from_millis(100);
+const SPACING: Duration = Duration::from_micros(25);
+/// 5,000 decisions at once are still all noted.
+const BURST: Duration = Duration::from_millis(125);
 /// The number is random up to this, so that no rhythm of requests can hide a key.
 const MOST_SKIPPED: u32 = 512;
 /// So that a flood's end leaves no later decision unnoted.
-const LONGEST_SKIP: Micros = 10 * MILLISECOND;
+const LONGEST_SKIP: Micros = 20 * MILLISECOND;
 
 /// Threads that share a stripe may race here, which only moves the sample.
 #[derive(Default)]

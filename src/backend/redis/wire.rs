@@ -179,7 +179,7 @@ impl<'a> Program<'a> {
         };
         let (quota, _, forgiveness) = self.quotas.in_order[0];
         quota.algorithm == Algorithm::TokenBucket
-            && forgiveness.before == 0
+            && forgiveness.before() == 0
             && action.kind == Opcode::Decide
             && action.need > 0
             && action.need == action.amount
@@ -216,7 +216,12 @@ impl<'a> Program<'a> {
             put_numbers(&mut bytes, [quota.period, quota.limit, quota.capacity]);
             put_numbers(
                 &mut bytes,
-                [quota.ceiling(), *lockout, forgiveness.from_limit, forgiveness.before],
+                [
+                    quota.ceiling(),
+                    *lockout,
+                    forgiveness.lowest_limit().unwrap_or(0),
+                    forgiveness.before(),
+                ],
             );
         }
         let mut time = supplied_time.or(server_time);

@@ -70,7 +70,7 @@ fn ever_new_and_long_keys_neither_grow_the_list_nor_hide_the_worst_nor_inherit_i
         (in_memory().0.keep_top_keys().build(), limit("0/day"), named("open", "1000/day"));
     let long = |number: u32| Key::from(format!("{number:02000}"));
     // Few enough that every decision is noted.
-    for number in 0..3_000 {
+    for number in 0..2_400 {
         drop(limiter.check_sync(&closed, long(number)));
         drop(limiter.check_sync(&open, number));
         if number % 30 == 0 {
@@ -79,13 +79,13 @@ fn ever_new_and_long_keys_neither_grow_the_list_nor_hide_the_worst_nor_inherit_i
         }
     }
     let top = limiter.top_keys();
-    assert_eq!((&top[0].key, top[0].refused), (&"worst".into(), 100));
+    assert_eq!((&top[0].key, top[0].refused), (&"worst".into(), 80));
     assert!(top.len() <= 150, "{}", top.len());
     for other in top[1..].iter().filter(|it| it.limit == "limit") {
         assert_eq!((&other.key, other.refused), (&KeyOrId::Id(other.id), 1));
     }
     let fullest = top.iter().find(|it| it.limit == "open").unwrap();
-    assert_eq!((&fullest.key, fullest.share_used), (&"fullest".into(), 0.1));
+    assert_eq!((&fullest.key, fullest.share_used), (&"fullest".into(), 0.08));
 }
 
 /// Whether this is sampled depends on the machine's speed. Either way the counts must be about right.
