@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 use super::api::{self, Admission, Decision, Outcome};
 use super::decided_at;
 use super::gate::Gate;
-use super::history::{Answer, Call, Cost, Ending, Micros, SECOND, Settlement, Span, Verb};
+use super::history::{Answer, Call, Cost, Ending, Micros, Plan, SECOND, Settlement, Span, Verb};
 use super::recorder::{now, record, sleep_until};
 use super::replica::{Given, Replica, limit_name};
 use super::script::{Conduct, Settling, Step};
@@ -81,6 +81,7 @@ async fn make(replica: &Replica, step: Step, watch: Watcher) {
         ending: None,
         answers: Vec::new(),
         has_waited: false,
+        has_started_again: false,
         unpolled,
         settlement: None,
         released: 0,
@@ -191,6 +192,9 @@ fn answer(outcome: &Outcome, decision: Option<&Decision>) -> Answer {
     let micros = |time: Duration| time.as_micros() as Micros;
     let at = decision.map_or_else(now, |decision| decided_at(decision, outcome));
     Answer {
+        limit: outcome.name().rsplit('-').next().unwrap().parse().unwrap(),
+        plan: Plan { limit: outcome.quota().limit(), burst: outcome.quota().burst() },
+        is_shadow: outcome.is_shadow(),
         fits: !outcome.is_denied(),
         is_by_policy: outcome.is_fallback(),
         at,

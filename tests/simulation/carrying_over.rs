@@ -38,7 +38,14 @@ fn run_with(
         at: number * 25 * MS,
         replica: number as usize % 3,
         verb: Verb::Check,
-        costs: vec![Cost { counter: COUNTER, plan: 0, units: 1, max_wait: 0, may_overdraw: false }],
+        costs: vec![Cost {
+            counter: COUNTER,
+            plan: 0,
+            units: 1,
+            max_wait: 0,
+            may_overdraw: false,
+            is_shadow: None,
+        }],
         conduct: Conduct::Awaits,
         lasts: 0,
         ..steps[0].clone()

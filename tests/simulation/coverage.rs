@@ -12,7 +12,8 @@ impl Coverage {
     pub(super) fn add(&mut self, history: &History) {
         match history.setup.limits.iter().any(|limit| limit.prefetch > 0) {
             true => self.add_lots(history),
-            false => self.add_calls(history),
+            false if history.setup.documents.is_empty() => self.add_calls(history),
+            false => self.add_settings(history),
         }
     }
 
@@ -77,6 +78,63 @@ impl Coverage {
         });
         count("before a freeze", &|call| during(call, &|it| it.kind == FaultKind::Frozen));
         count("before a kill", &|call| during(call, &|it| it.span.to == Fault::FOR_GOOD));
+    }
+
+    fn add_settings(&mut self, history: &History) {
+        let (calls, setup) = (&history.calls, &history.setup);
+        let ended = |call: &Call, ending| call.ending == Some(ending);
+        // The history has split a waiter whose terms changed, and its parts follow each other.
+        let mut count_change = |event: &str, is: &dyn Fn(&Call, &Call) -> bool| {
+            let is_split = |[before, after]: &[Call; 2]| {
+                ended(before, Ending::Cancelled)
+                    && before.has_waited
+                    && after.has_started_again
+                    && before.span.to == after.span.from
+                    && is(before, after)
+            };
+            self.count(event, calls.windows(2).any(|pair| is_split(pair.try_into().unwrap())));
+        };
+        let plans = |before: &Call, after: &Call| (before.costs[0].plan, after.costs[0].plan);
+        for verb in [Verb::Acquire, Verb::Layer, Verb::Pace] {
+            count_change(&format!("a raise admits a waiting {verb:?}"), &|before, after| {
+                plans(before, after) == (0, 1)
+                    && after.verb == verb
+                    && ended(after, Ending::Admitted)
+            });
+        }
+        count_change("a waiter's raise ends", &|before, after| plans(before, after) == (1, 0));
+        count_change("a waiter's limit becomes a shadow", &|_, after| {
+            after.costs[0].is_shadow == Some(true)
+        });
+        count_change("one of a waiter's limits is lifted", &|before, after| {
+            after.costs.len() < before.costs.len()
+        });
+
+        let mut count =
+            |event: &str, is: &dyn Fn(&Call) -> bool| self.count(event, calls.iter().any(is));
+        let by_policy = |call: &Call| call.answers.iter().any(|answer| answer.is_by_policy);
+        let follows_a_raise = |call: &Call| history.follows_a_raise(call, &call.costs[0]);
+        count("a raise in the fallback", &|it| by_policy(it) && it.costs[0].plan == 1);
+        count("an override's end in the fallback", &|it| by_policy(it) && follows_a_raise(it));
+        count("a raise past a cached denial", &|call| {
+            let is_denial = |it: &Call| {
+                (it.replica, it.costs[0].counter, it.costs[0].plan)
+                    == (call.replica, call.costs[0].counter, 0)
+                    && ended(it, Ending::Refused)
+                    && (it.span.to..it.span.from + setup.denial_cache).contains(&call.span.from)
+            };
+            call.costs[0].plan == 1 && ended(call, Ending::Admitted) && calls.iter().any(is_denial)
+        });
+        count("a refusal after an override, with an excess to forgive", &|call| {
+            let (cost, limit) = (&call.costs[0], &setup.limits[call.costs[0].counter.limit]);
+            let last = history
+                .readings
+                .iter()
+                .rfind(|it| it.counter == cost.counter && it.at < call.span.from);
+            (limit.algorithm, call.ending) == (Algorithm::Bucket, Some(Ending::Refused))
+                && follows_a_raise(call)
+                && last.is_some_and(|it| it.used > 2 * limit.plans[0].burst)
+        });
     }
 
     fn add_calls(&mut self, history: &History) {

@@ -12,6 +12,7 @@
 //! | `capacity` | Even traffic on a backend that is overloaded or far away |
 //! | `pacing` | Seeds of its own: paced clients, and what their upstream sees |
 //! | `prefetching` | A second script for each seed, whose limits prefetch |
+//! | `tuning` | A third, in which settings change |
 //! | `carrying_over`, `busy_keys` | Steady traffic, and how much of it is admitted |
 //!
 //! `tests/failures/histories.rs` plays the same scripts on real servers.
@@ -29,6 +30,7 @@ mod recorder;
 mod replica;
 mod script;
 mod server;
+mod tuning;
 mod world;
 
 use std::collections::BTreeMap;
@@ -43,6 +45,7 @@ use crate as api;
 /// Every test run has these. `SEEDS` names others, as `scripts/simulate` does.
 const FIXED_SEEDS: Range<u64> = 0..600;
 const FIXED_PREFETCHING_SEEDS: Range<u64> = 0..200;
+const FIXED_TUNING_SEEDS: Range<u64> = 0..200;
 
 /// Each of these once failed.
 const KEPT_SEEDS: &[u64] = &[
@@ -110,6 +113,11 @@ fn the_promises_hold_together_with_prefetching() {
     simulate_chosen_seeds(prefetching::script, FIXED_PREFETCHING_SEEDS);
 }
 
+#[test]
+fn the_promises_hold_together_while_settings_change() {
+    simulate_chosen_seeds(tuning::script, FIXED_TUNING_SEEDS);
+}
+
 fn simulate_chosen_seeds(script: fn(u64) -> Script, fixed: Range<u64>) {
     let Ok(range) = std::env::var("SEEDS") else {
         assert_eq!(simulate(script, fixed).missing(), [""; 0], "the seeds never reach these");
@@ -137,7 +145,7 @@ fn the_seeds_that_once_failed_hold() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let scripts = [Script::new, prefetching::script];
+    let scripts = [Script::new, prefetching::script, tuning::script];
     for (seed, script) in (0..30).zip(scripts.iter().cycle()) {
         let [first, second] = [(); 2].map(|()| format!("{:?}", world::run_script(script(seed))));
         assert!(first == second, "seed {seed} gave two histories");

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use http::{Request, Response, request::Parts};
 use tower::{Layer, ServiceExt, service_fn};
@@ -10,7 +10,8 @@ use tower::{Layer, ServiceExt, service_fn};
 use super::api::{self, Admission, Charge, Hold, Limiter, OnFailure, PaceLayer, Quota};
 use super::api::{LimiterBuilder, Outcome, RateLimitLayer, Rule, key};
 use super::gate::Gate;
-use super::history::{Algorithm, Cost, Ending, Limit, Micros, Plan, Policy, Setup, Verb};
+use super::history::{Algorithm, Cost, Ending, Limit, Micros, Mode, Override, Plan, Policy};
+use super::history::{Setup, Tuning, Verb};
 use super::script::{Step, Timeout};
 
 pub(crate) struct Replica {
@@ -19,6 +20,7 @@ pub(crate) struct Replica {
     /// By limit, and then by plan.
     limits: Vec<Vec<api::Limit>>,
     rule_waits: Vec<Micros>,
+    documents: Vec<api::Settings>,
     layer: RateLimitLayer,
     /// The plan that each of the layer's rules has now.
     rule_plans: Mutex<Vec<usize>>,
@@ -71,6 +73,28 @@ fn quota(limit: &Limit, plan: Plan) -> Quota {
     }
 }
 
+fn settings(setup: &Setup, document: &[Tuning]) -> api::Settings {
+    let mut settings = api::Settings::default();
+    for (position, (limit, tuning)) in setup.limits.iter().zip(document).enumerate() {
+        let (name, quota) = (&limit_name(position), |plan: usize| quota(limit, limit.plans[plan]));
+        settings = settings.quota(name, tuning.plan.map(quota));
+        settings = match tuning.mode {
+            Some(Mode::Enforce) => settings.mode(name, api::Mode::Enforce),
+            Some(Mode::Shadow) => settings.mode(name, api::Mode::Shadow),
+            Some(Mode::Off) => settings.mode(name, api::Mode::Off),
+            None => settings,
+        };
+        for &Override { key, plan, until, is_by_id } in &tuning.overrides {
+            let key =
+                if is_by_id { api::Key::from(key).id().into() } else { api::KeyOrId::from(key) };
+            let quota = plan.map_or(api::Allowance::Unlimited, |plan| quota(plan).into());
+            let until = until.map(|until| UNIX_EPOCH + Duration::from_micros(setup.start + until));
+            settings = settings.override_key(name, key, quota, until);
+        }
+    }
+    settings
+}
+
 impl Replica {
     pub(crate) fn new(setup: &Setup, limiter: LimiterBuilder, gate: Gate) -> Arc<Self> {
         let limiter = limiter
@@ -84,6 +108,7 @@ impl Replica {
             gate,
             limits: limits(setup),
             rule_waits: setup.limits.iter().map(|limit| limit.rule_wait).collect(),
+            documents: setup.documents.iter().map(|it| settings(setup, it)).collect(),
             rule_plans: Mutex::new(vec![0; setup.limits.len()]),
         };
         replica.replace_rules();
@@ -124,6 +149,8 @@ impl Replica {
             Verb::Hold => given._hold = limiter.hold(limit, key).await.ok(),
             Verb::Acquire => given.admission = limiter.acquire(charges, max_wait).await.ok(),
             Verb::Layer => {
+                // No hook hears of a request to which the settings leave no rule.
+                given.ending = ending(true).filter(|_| !self.documents.is_empty());
                 let response = self.layer.layer(service_fn(hand_back)).oneshot(request(step)).await;
                 let (mut head, _) = response.unwrap().into_parts();
                 (given.admission, given._hold) =
@@ -150,6 +177,10 @@ impl Replica {
                 given.ending = ending(paused.is_ok());
             }
             Verb::Flush => given.ending = ending(limiter.flush().await.is_ok()),
+            Verb::Apply(document) => {
+                assert_eq!(limiter.apply(&self.documents[document]).unwrap(), [""; 0]);
+                given.ending = ending(true);
+            }
             Verb::ReplaceRules => {
                 self.rule_plans.lock().unwrap()[first.counter.limit] = first.plan;
                 self.replace_rules();

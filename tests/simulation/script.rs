@@ -194,6 +194,7 @@ impl Dice {
             max_waiting: if self.one_in(12) { 5 } else { 10_000 },
             limits,
             faults: Vec::new(),
+            documents: Vec::new(),
         };
         let faults = if is_shared { self.pick(&[0, 0, 0, 1, 1, 2, 3]) } else { 0 };
         setup.faults = (0..faults).map(|_| self.fault(&setup)).collect();
@@ -296,6 +297,7 @@ impl Dice {
         let max_wait = self.millis(&[10, 100, 500, 2_000, 2_000, 6_000, 30_000]);
         let cost = |limit: usize| Cost {
             may_overdraw: false,
+            is_shadow: None,
             counter: Counter { limit, key: self.one_of(limits[limit].keys as usize) as u32 },
             plan: self.0.usize(..limits[limit].plans.len()),
             units: match verb {

@@ -21,6 +21,7 @@ use super::server::{FakeDriver, Partition, Server};
 use crate::backend::remote::{Pipeline, RemoteCounters, Settings};
 use crate::backend::{Built, Counters, IntoCounters};
 use crate::clock::{Clock, SimulatedClock};
+use crate::counter::Check;
 use crate::{Limiter, LimiterBuilder, MemoryBackend};
 
 /// Longer than any fault, and than a call that has been given up is kept.
@@ -31,7 +32,9 @@ pub(super) fn run_script(script: Script) -> History {
     LISTEN.call_once(|| tracing_subscriber::registry().with(Log).with(LevelFilter::INFO).init());
     fastrand::seed(script.setup.start);
     in_virtual_time(play(script));
-    recorder::end()
+    let mut history = recorder::end();
+    history.follow_settings();
+    history
 }
 
 pub(super) fn in_virtual_time(run: impl Future<Output = ()>) {
@@ -154,9 +157,18 @@ fn read_memory(replica: &Replica, costs: &[Cost]) {
 }
 
 fn reading(replica: &Replica, counter: Counter) -> Reading {
-    let limit =
-        replica.limit(&Cost { counter, plan: 0, units: 0, max_wait: 0, may_overdraw: false });
-    let usage = replica.limiter.usage(limit, counter.key).now_or_never().unwrap().unwrap();
+    let limit = replica.limit(&Cost {
+        counter,
+        plan: 0,
+        units: 0,
+        max_wait: 0,
+        may_overdraw: false,
+        is_shadow: None,
+    });
+    // Not by `usage`, which would read it under the settings.
+    let key = counter.key.into();
+    let peek = replica.limiter.peek_checks([Check::one_unit(limit, &key)].into_iter().collect());
+    let usage = peek.now_or_never().unwrap().outcomes()[0].clone();
     let after = |time: Duration| now() + time.as_micros() as Micros;
     let (whole_at, locked_until) =
         (after(usage.reset_after()), after(usage.locked_for().unwrap_or_default()));

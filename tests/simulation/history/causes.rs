@@ -100,11 +100,13 @@ fn calm_calls_before(history: &History, index: usize) -> usize {
 
 /// Whether the policy decided an enforced limit, though every limit that lets it wait had time left.
 fn has_time_left(history: &History, call: &Call) -> bool {
-    let enforced = || call.answered().filter(|(cost, _)| !history.limit(cost).is_shadow);
+    let enforced = || call.answered().filter(|(cost, _)| !history.is_shadow(cost));
     let shortest = enforced().map(|(cost, _)| cost.max_wait).filter(|&wait| wait > 0).min();
     enforced().any(|(_, answer)| answer.is_by_policy)
         && shortest.is_some_and(|wait| call.span.to < call.span.from + wait)
         && !history.is_crowded(call)
+        // One that starts again with no time left is still given a microsecond, so as to pass nobody.
+        && !(call.has_started_again && shortest == Some(1))
 }
 
 fn is_out_of_use(history: &History, call: &Call) -> bool {

@@ -40,6 +40,8 @@ fn latest_end(history: &History, call: &Call) -> Micros {
         // One question may be under way as its time runs out, and a last one may follow.
         _ => 2 * one_answer + GRACE + TIMERS,
     };
+    // A question under the old settings may have had to end first.
+    let allowed = allowed + if call.has_started_again { one_answer } else { 0 };
     let is_frozen = |kind| kind == FaultKind::Frozen;
     let freezes = setup.faults.iter().filter(|it| is_frozen(it.kind) && it.strikes(call.replica));
     let stops = freezes.map(|fault| fault.span).chain(call.unpolled);

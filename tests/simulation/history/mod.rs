@@ -6,11 +6,14 @@ mod books;
 mod causes;
 mod ends;
 mod room;
+mod settings;
 mod setup;
 mod too_many;
 
 use std::fmt;
 
+use settings::Reign;
+pub(crate) use settings::{Document, Mode, Override, Tuning};
 pub(crate) use setup::{Algorithm, Backend, Fault, FaultKind, LEDGER, Limit, Plan, Policy, Setup};
 
 pub(crate) type Micros = u64;
@@ -58,6 +61,8 @@ pub(crate) struct Cost {
     pub(crate) max_wait: Micros,
     /// Whether it is admitted while anything remains.
     pub(crate) may_overdraw: bool,
+    /// What the settings made of its limit, once the history has followed them.
+    pub(crate) is_shadow: Option<bool>,
 }
 
 impl Cost {
@@ -85,6 +90,8 @@ pub(crate) enum Verb {
     Pause,
     Flush,
     ReplaceRules,
+    /// Applies the set-up's document with this number.
+    Apply(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,6 +107,10 @@ pub(crate) enum Ending {
 /// What a call was told about one of its costs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Answer {
+    pub(crate) limit: usize,
+    /// The amounts that it was decided under.
+    pub(crate) plan: Plan,
+    pub(crate) is_shadow: bool,
     pub(crate) fits: bool,
     pub(crate) is_by_policy: bool,
     /// When it was decided, and when the counter would be whole again.
@@ -128,6 +139,8 @@ pub(crate) struct Call {
     /// One for each cost, or none.
     pub(crate) answers: Vec<Answer>,
     pub(crate) has_waited: bool,
+    /// Whether it is a waiter whose settings may have changed, or a later stretch of one.
+    pub(crate) has_started_again: bool,
     /// When its future was kept, and not polled.
     pub(crate) unpolled: Option<Span>,
     pub(crate) settlement: Option<Settlement>,
@@ -190,6 +203,8 @@ pub(crate) struct History {
     pub(crate) used_at_end: Vec<(Counter, u64)>,
     /// The backend's tasks that still ran after its last handle was dropped.
     pub(crate) tasks_left: usize,
+    reigns: Vec<Reign>,
+    against_settings: Vec<Violation>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -217,6 +232,10 @@ pub(crate) enum Property {
     NothingIsSilent,
     /// The same, where only some calls fail and the breaker stays closed.
     FailedCallsShow,
+    /// A call is decided as its replica's settings stand, even if they change while it waits.
+    SettingsHold,
+    /// After an override, a key waits no longer than one that has just spent its plan.
+    OverridesEndGently,
 }
 
 #[derive(Clone, Debug)]
@@ -236,8 +255,17 @@ impl Violation {
 impl History {
     pub(crate) fn new(setup: Setup) -> Self {
         let replicas = vec![Replica::default(); setup.replicas];
-        let (calls, readings, used_at_end) = Default::default();
-        Self { setup, calls, readings, replicas, used_at_end, tasks_left: 0 }
+        let (calls, readings, used_at_end, reigns, against_settings) = Default::default();
+        Self {
+            setup,
+            calls,
+            readings,
+            replicas,
+            used_at_end,
+            tasks_left: 0,
+            reigns,
+            against_settings,
+        }
     }
 
     /// The violations of what holds however slow the machine is.
@@ -247,7 +275,7 @@ impl History {
 
     /// Those of what holds only where time is exact. It needs the readings.
     pub(crate) fn timed_violations(&self) -> Vec<Violation> {
-        [causes::check(self), ends::check(self), room::check(self)].concat()
+        [causes::check(self), ends::check(self), room::check(self), settings::check(self)].concat()
     }
 
     /// The violation, the set-up, and the calls on the same counters up to then.
@@ -271,6 +299,10 @@ impl History {
 
     fn limit(&self, cost: &Cost) -> &Limit {
         &self.setup.limits[cost.counter.limit]
+    }
+
+    fn is_shadow(&self, cost: &Cost) -> bool {
+        cost.is_shadow.unwrap_or(self.limit(cost).is_shadow)
     }
 
     fn plan(&self, cost: &Cost) -> Plan {

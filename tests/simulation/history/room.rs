@@ -161,8 +161,7 @@ impl Rooms<'_> {
     /// A time in which the waiter, and all who were ahead of it, would have fitted.
     fn needless_sleep(&self, index: usize) -> Option<Span> {
         let (history, call) = (self.history, &self.history.calls[index]);
-        let costs: Vec<_> =
-            call.costs.iter().filter(|cost| !history.limit(cost).is_shadow).collect();
+        let costs: Vec<_> = call.costs.iter().filter(|cost| !history.is_shadow(cost)).collect();
         let mut allowed = self.time_to_ask(call);
         if call.span.to.saturating_sub(call.span.from) <= allowed || call.unpolled.is_some() {
             return None;
@@ -242,7 +241,7 @@ impl Rooms<'_> {
     fn overtaken_by(&self, index: usize) -> Option<usize> {
         let (call, margin) =
             (&self.history.calls[index], self.time_to_ask(&self.history.calls[index]));
-        let is_enforced = |cost: &&Cost| cost.max_wait > 0 && !self.history.limit(cost).is_shadow;
+        let is_enforced = |cost: &&Cost| cost.max_wait > 0 && !self.history.is_shadow(cost);
         let costs = call.costs.iter().filter(is_enforced).filter(|_| call.is(Ending::Admitted));
         // A reset or a pause has the first ask again. If that one is denied, the next may be admitted beside it.
         let is_stirred = |cost: &Cost| {

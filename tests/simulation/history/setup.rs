@@ -1,6 +1,6 @@
 //! The limits, the backend and the faults of one run.
 
-use super::{MS, Micros, SECOND, Span};
+use super::{Document, MS, Micros, SECOND, Span};
 
 /// The position of the limit that refuses nothing and forgets nothing, on which the books are kept.
 pub(crate) const LEDGER: usize = 0;
@@ -140,6 +140,7 @@ pub(crate) struct Setup {
     pub(crate) max_waiting: usize,
     pub(crate) limits: Vec<Limit>,
     pub(crate) faults: Vec<Fault>,
+    pub(crate) documents: Vec<Document>,
 }
 
 impl Setup {

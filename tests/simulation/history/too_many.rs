@@ -119,7 +119,7 @@ fn check_budget(
             limit.algorithm = Algorithm::Bucket;
         }
     }
-    let mut first = 0;
+    let (mut first, forgivings) = (0, history.forgivings(counter, LATE_RESET));
     for (position, grant) in grants.iter().enumerate() {
         let since_last = Span::new(grants[position.saturating_sub(1)].at, grant.at);
         let has_stepped = history.setup.has_step_in(since_last.starting_earlier(lifetime));
@@ -133,7 +133,7 @@ fn check_budget(
         if lifetime > 0 {
             earlier = earlier.iter().map(|it| beside_lot(*it, grant, lifetime)).collect();
         }
-        let used = least_used(history, &limit, &earlier, grant, start);
+        let used = least_used(history, &limit, &earlier, grant, start, &forgivings);
         if used + grant.need > grant.plan.burst + excess {
             let is_lease = limit.algorithm == Algorithm::InFlight && budget == Budget::Backend;
             let property = match is_lease && history.setup.is_small() {
@@ -169,24 +169,35 @@ fn excess_of_unlike_callers(history: &History, counter: Counter) -> u64 {
 }
 
 /// What the `earlier` grants leave in use as `grant` is made. The wall clock stood at `start` at time 0.
+/// During `forgivings`, what is over the first plan may be dropped.
 fn least_used(
     history: &History,
     limit: &Limit,
     earlier: &[Grant<'_>],
     grant: &Grant<'_>,
     start: Micros,
+    forgivings: &[Span],
 ) -> u64 {
     let (period, now) = (limit.period, grant.at);
     let sum = |counts: &dyn Fn(&Grant<'_>) -> bool| -> u64 {
         earlier.iter().filter(|it| counts(it)).map(|it| it.kept).sum()
     };
     let window = |at: Micros| (start + at) / period;
+    let most_since = |from: Micros, to: Micros| match forgivings
+        .iter()
+        .any(|it| it.meets(Span::new(from, to)))
+    {
+        true => limit.plans[0].burst,
+        false => u64::MAX / period,
+    };
     match limit.algorithm {
         Algorithm::Bucket => {
             let rate = limit.plans.iter().map(|plan| plan.limit).max().unwrap_or(0);
             let (level, last) = earlier.iter().fold((0_u64, 0), |(level, last), it| {
+                let level = level.min(most_since(last, it.at) * period);
                 (level.saturating_sub((it.at - last) * rate) + it.kept * period, it.at)
             });
+            let level = level.min(most_since(last, now) * period);
             level.saturating_sub((now - last) * rate).div_ceil(period)
         }
         // Two windows that are told apart must be a period apart.
@@ -195,9 +206,10 @@ fn least_used(
             sum(&|it| window(it.at) == window(now))
         }
         Algorithm::SlidingWindow => {
-            let previous = sum(&|it| window(it.at) + 1 == window(now));
+            let most = most_since(now.saturating_sub(2 * period), now);
+            let previous = sum(&|it| window(it.at) + 1 == window(now)).min(most);
             previous * (period - (start + now) % period) / period
-                + sum(&|it| window(it.at) == window(now))
+                + sum(&|it| window(it.at) == window(now)).min(most)
         }
         Algorithm::Log => sum(&|it| it.at + period > now),
         Algorithm::InFlight => sum(&|it| {
