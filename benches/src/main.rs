@@ -1,6 +1,6 @@
 //! Measures tower-quota beside its peers, and prints Markdown tables. `scripts/bench` runs it.
 //!
-//! Usage: `bench REDIS_URL [memory|layer|instructions|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth|carry-over|prefetch|prefetch-traffic|postgres|postgres-size]...`
+//! Usage: `bench REDIS_URL [memory|layer|instructions|on-call|application|size|waiting|redis|cpu|http|cluster|distance|in-flight|algorithms|growth|carry-over|prefetch|prefetch-traffic|postgres|postgres-size]...`
 
 mod algorithms;
 mod application;
@@ -13,6 +13,7 @@ mod http;
 mod in_flight;
 mod layer;
 mod memory;
+mod on_call;
 mod on_postgres;
 mod on_redis;
 mod postgres_size;
@@ -35,10 +36,11 @@ fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (url, wanted) = arguments.split_first().expect("the first argument is a Redis URL");
     let redis = on_redis::Redis::new(url);
-    let sections: [(&str, &dyn Fn()); 19] = [
+    let sections: [(&str, &dyn Fn()); 20] = [
         ("memory", &memory::run),
         ("layer", &layer::run),
         ("instructions", &|| table::instructions::run(url)),
+        ("on-call", &on_call::run),
         ("application", &application::run),
         ("size", &|| assert!(sibling("sizes").status().unwrap().success())),
         ("waiting", &|| {

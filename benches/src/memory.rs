@@ -57,7 +57,7 @@ fn governor<K: Clone + Eq + Hash + Send + Sync>() -> impl Fn(&K) -> bool + Sync 
 }
 
 /// Both contenders' times. Each must return true for every key.
-fn race<K: Sync>(
+pub fn race<K: Sync>(
     keys: &[K],
     threads: usize,
     first: impl Fn(&K) -> bool + Sync,
@@ -68,7 +68,7 @@ fn race<K: Sync>(
     medians(ROUNDS, [&mut || time(keys, &orders, &first), &mut || time(keys, &orders, &second)])
 }
 
-fn report(work: &str, peer: &str, [ours, theirs]: [f64; 2], target: f64) {
+pub fn report(work: &str, peer: &str, [ours, theirs]: [f64; 2], target: f64) {
     table::row(work, Unit::Nanos, ours, (peer, theirs), target);
 }
 
