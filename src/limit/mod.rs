@@ -90,9 +90,8 @@ impl Limit {
     /// gives way to a key's override.
     ///
     /// ```
-    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
-    ///
-    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// # use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    /// # let limiter = Limiter::new(MemoryBackend::new());
     /// let hourly = Limit::new("hourly", Quota::per_hour(100))?;
     /// let paid = hourly.with_quota(Quota::per_hour(5_000));
     ///
@@ -118,11 +117,10 @@ impl Limit {
     /// not extend it.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
-    ///
-    /// let clock = ManualClock::new();
-    /// let limiter = Limiter::new(MemoryBackend::new().clock(clock.clone()));
+    /// # use std::time::Duration;
+    /// # use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
+    /// # let clock = ManualClock::new();
+    /// # let limiter = Limiter::new(MemoryBackend::new().clock(clock.clone()));
     /// let logins = Limit::new("logins", Quota::per_minute(1))?.lockout(Duration::from_secs(900));
     ///
     /// assert!(limiter.check_sync(&logins, "ada")?.is_admitted());
@@ -144,9 +142,8 @@ impl Limit {
     /// waits, and ignore it.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
-    ///
+    /// # use std::time::Duration;
+    /// # use tower_quota::{Charge, Limit, Limiter, MemoryBackend, Quota};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let (limiter, wait) = (Limiter::new(MemoryBackend::new()), Duration::from_secs(20));
@@ -170,9 +167,8 @@ impl Limit {
     /// [hook](crate::LimiterBuilder::on_decision), before it refuses anyone.
     ///
     /// ```
-    /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
-    ///
-    /// let limiter = Limiter::new(MemoryBackend::new());
+    /// # use tower_quota::{Limit, Limiter, MemoryBackend, Quota};
+    /// # let limiter = Limiter::new(MemoryBackend::new());
     /// let trial = Limit::new("trial", Quota::per_hour(0))?.shadow();
     ///
     /// let decision = limiter.check_sync(&trial, "ada")?;
@@ -195,13 +191,12 @@ impl Limit {
     /// Overrides the limiter's policy for when the backend fails.
     ///
     /// ```
-    /// use tower_quota::test_util::FaultyBackend;
-    /// use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota, Verdict};
-    ///
+    /// # use tower_quota::test_util::FaultyBackend;
+    /// # use tower_quota::{Limit, Limiter, MemoryBackend, OnFailure, Quota, Verdict};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// let backend = FaultyBackend::new(MemoryBackend::new());
-    /// let limiter = Limiter::new(backend.clone());
+    /// # let backend = FaultyBackend::new(MemoryBackend::new());
+    /// # let limiter = Limiter::new(backend.clone());
     /// let payouts = Limit::new("payouts", Quota::per_day(3))?.on_failure(OnFailure::reject());
     ///
     /// backend.fail();

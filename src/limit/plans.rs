@@ -87,12 +87,11 @@ impl Limit {
     /// faster has used. A plan that differs only in its burst is not forgiven.
     ///
     /// ```
-    /// use std::time::Duration;
-    /// use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
-    ///
+    /// # use std::time::Duration;
+    /// # use tower_quota::{Limit, Limiter, ManualClock, MemoryBackend, Quota};
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), tower_quota::Error> {
-    /// let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
+    /// # let limiter = Limiter::new(MemoryBackend::new().clock(ManualClock::new()));
     /// let free = Limit::new("daily", Quota::per_day(1_000))?.forgive_larger_plans();
     /// let trial = free.clone().with_quota(Quota::per_day(10_000));
     ///

@@ -49,7 +49,21 @@ use crate::settings::{Declaration, Tuner};
 
 /// Decides whether requests may go ahead. It needs no HTTP, and clones share everything.
 ///
-/// A check does not fail: when the backend does, the [failure policy](crate::OnFailure) decides.
+/// | Verb | Charges | Waits for room | Holds units in flight | Gives receipts | In an outage |
+/// |---|---|---|---|---|---|
+/// | [`check`](Self::check), [`check_all`](Self::check_all), [`check_each`](Self::check_each) | if it fits | | | | The [policy](crate::OnFailure) decides |
+/// | [`check_sync`](Self::check_sync), [`check_all_sync`](Self::check_all_sync) | if it fits | | | | They are for the memory backend only |
+/// | [`hold`](Self::hold) | if it fits | | yes | | The policy decides |
+/// | [`reserve`](Self::reserve) | if it fits | | yes | yes | The policy decides |
+/// | [`acquire`](Self::acquire) | when it fits | yes | yes | yes | The policy decides, and may have it wait for this replica's share |
+/// | [`charge`](Self::charge) | even past the limit | | | | The charge is kept, and sent later |
+/// | [`peek`](Self::peek), [`peek_all`](Self::peek_all) | | | | | The policy answers |
+/// | [`usage`](Self::usage) | | | | | An error |
+/// | [`pause`](Self::pause), [`reset`](Self::reset) | | | | | An error, though this replica's fallback obeys |
+/// | [`unblock`](Self::unblock) | | | | | An error |
+///
+/// To operate a limiter, there are [`apply`](Self::apply), [`top_keys`](Self::top_keys),
+/// [`health`](Self::health) and [`flush`](Self::flush).
 ///
 /// ```
 /// use tower_quota::{Limit, Limiter, MemoryBackend, Quota};

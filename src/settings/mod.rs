@@ -112,7 +112,8 @@ impl Settings {
 
     /// For the log. It names the limits that refuse nobody, since nothing else may show that.
     pub(crate) fn summary(&self) -> String {
-        let mut text = format!("{} limits, {} overrides", self.limits.len(), self.override_count());
+        let mut text =
+            format!("limits: {}, overrides: {}", self.limits.len(), self.override_count());
         let lax = self.limits.iter().filter_map(|(name, limit)| match (limit.mode, limit.quota) {
             (Some(Mode::Off), _) => Some((name, "off")),
             (Some(Mode::Shadow), _) => Some((name, "a shadow")),

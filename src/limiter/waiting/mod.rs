@@ -168,7 +168,7 @@ impl Limiter {
         let (mut seniority, mut elapsed, mut waited) = (Seniority::default(), 0, 0);
         loop {
             let tuned = Tuned::new(self, charges);
-            // It falls to 0 only if it was 0, since a request that may not wait at all passes those who do.
+            // A wait that has run out stays just above 0, or the request would pass the queue.
             let left = |it: &Terms| it.max_wait.saturating_sub(elapsed).max(it.max_wait.min(1));
             let max_waits: SmallVec<[_; 2]> = tuned.kept(terms).map(left).collect();
             let (checks, arrived) = (tuned.checks(terms), self.clock().steady_now());

@@ -53,6 +53,6 @@ on_every_backend! {
             rig.at(10.0);
         };
         let (admitted, ()) = tokio::join!(rig.limiter.acquire([Charge::new(&without, KEY)], patience), later);
-        assert_eq!(admitted.unwrap().decision().waited(), seconds(10.0));
+        assert_eq!(admitted.unwrap().decision().time(), rig.start + seconds(10.0));
     }
 }

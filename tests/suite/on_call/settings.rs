@@ -147,7 +147,10 @@ fn what_will_not_do_as_meant_is_returned_and_logged_and_a_sound_document_is_sile
     let sound = r#"{"jobs": {"quota": "9/hour sliding-log", "mode": "off"}, "api": {"overrides": [
         {"key": "header:x-tenant:a", "quota": "0/hour"}, {"key": "missing", "quota": "1/minute", "until": "2020-01-01"}]}}"#;
     assert_eq!(limiter.apply(&json(sound)).unwrap(), [""; 0]);
-    assert_eq!((logs.lines_with("WARN"), logs.lines_with(r#"2 overrides; "jobs" is off"#)), (0, 1));
+    assert_eq!(
+        (logs.lines_with("WARN"), logs.lines_with(r#"overrides: 2; "jobs" is off"#)),
+        (0, 1)
+    );
 
     for (text, expected) in [
         (r#"{"API\n": {}, "Api": {}}"#, r#"name "Api", but the limiter's limits are [api, jobs]"#),
