@@ -1,21 +1,22 @@
 //! Callers that ask again as soon as they hear. Every request is admitted.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{FutureExt, try_join_all};
 use tower_quota::{Limiter, MemoryBackend};
 
-use super::{AMPLE, LIFETIME, TRYPEMA, Trypema, ample, ours};
+use super::{AMPLE, LIFETIME, TRYPEMA, Trypema, ample};
 use crate::http::{Server, keys_read};
-use crate::on_redis::{Check, Redis};
+use crate::on_redis::Redis;
 use crate::servers::Postgres;
 use crate::sibling;
 use crate::table::{self, Unit::PerSecond, medians};
 
 const ROUND: Duration = Duration::from_millis(500);
 const ROUNDS: usize = 7;
-/// A caller reads the clock, and lets others run, after this many requests.
+/// A caller reads the clock after this many requests.
 const STRETCH: usize = 64;
 
 pub fn run(redis: &Redis) {
@@ -61,39 +62,66 @@ fn one_caller(redis: &Redis) {
     table::row(&work("Redis"), PerSecond, on_redis, (TRYPEMA, theirs), 0.0);
 }
 
-fn many_callers(redis: &Redis) {
-    let rate = |check: &Check, keys: u32| {
-        let started = Instant::now();
-        let caller = |check: Check| async move {
-            let mut requests = 0;
-            while started.elapsed() < ROUND {
-                assert!(check(fastrand::u32(..keys)).await);
-                requests += 1;
-                if requests % STRETCH == 0 {
-                    tokio::task::yield_now().await;
-                }
-            }
-            requests
-        };
-        let callers = (0..256).map(|_| redis.runtime.spawn(caller(check.clone())));
-        let requests: usize = redis.runtime.block_on(try_join_all(callers)).unwrap().iter().sum();
-        requests as f64 / started.elapsed().as_secs_f64()
-    };
-    let [prefetching, plain] =
-        [LIFETIME, Duration::ZERO].map(|it| ours(redis.limiter(|backend| backend), ample(it)));
-    let (incr, trypema) =
-        (redis.pooled_incr(u32::MAX), Trypema::new(redis, &redis.url, AMPLE).into_check());
+/// The rate of 256 tasks, each of which makes its own copies of what it needs with `caller`.
+fn rate_of_many<F>(redis: &Redis, caller: impl Fn(Instant) -> F) -> f64
+where
+    F: Future<Output = usize> + Send + 'static,
+{
+    let started = Instant::now();
+    let callers = (0..256).map(|_| redis.runtime.spawn(caller(started + ROUND)));
+    let requests: usize = redis.runtime.block_on(try_join_all(callers)).unwrap().iter().sum();
+    requests as f64 / started.elapsed().as_secs_f64()
+}
 
+/// A caller that is answered at once would never let the others run, so it yields after each stretch.
+async fn ask_until<F: Future<Output = bool>>(end: Instant, is_admitted: impl Fn() -> F) -> usize {
+    let mut requests = 0;
+    while Instant::now() < end {
+        for _ in 0..STRETCH {
+            assert!(is_admitted().await);
+        }
+        requests += STRETCH;
+        tokio::task::yield_now().await;
+    }
+    requests
+}
+
+fn many_callers(redis: &Redis) {
+    let limiters = [(); 2].map(|()| redis.limiter(|backend| backend));
+    let ours = |lifetime: Duration, keys: u32| {
+        rate_of_many(redis, |end| {
+            let (limiter, limit) =
+                (limiters[usize::from(lifetime.is_zero())].clone(), ample(lifetime));
+            async move {
+                let check = || limiter.check(&limit, fastrand::u32(..keys));
+                ask_until(end, || check().map(|it| it.is_admitted() && !it.is_fallback())).await
+            }
+        })
+    };
+    let (incr, trypema) =
+        (redis.pooled_incr(u32::MAX), Arc::new(Trypema::new(redis, &redis.url, AMPLE)));
+    let mut incr = || {
+        rate_of_many(redis, |end| {
+            let incr = incr.clone();
+            ask_until(end, move || incr(0))
+        })
+    };
+    let mut trypema = || {
+        rate_of_many(redis, |end| {
+            let (trypema, key) = (trypema.clone(), "0".try_into().unwrap());
+            async move { ask_until(end, || trypema.admits(&key)).await }
+        })
+    };
     let work = "Prefetch, 256 callers, one key";
-    let [busy, incr, trypema] = medians(
-        ROUNDS,
-        [&mut || rate(&prefetching, 1), &mut || rate(&incr, 1), &mut || rate(&trypema, 1)],
-    );
+    let [busy, incr, trypema] =
+        medians(ROUNDS, [&mut || ours(LIFETIME, 1), &mut incr, &mut trypema]);
     table::row(work, PerSecond, busy, ("pooled INCR", incr), 100.0);
     table::row(work, PerSecond, busy, (TRYPEMA, trypema), 0.0);
 
-    let [quiet, plain] =
-        medians(3 * ROUNDS, [&mut || rate(&prefetching, 100_000), &mut || rate(&plain, 100_000)]);
+    let [quiet, plain] = medians(
+        3 * ROUNDS,
+        [&mut || ours(LIFETIME, 100_000), &mut || ours(Duration::ZERO, 100_000)],
+    );
     let work = "Prefetch, 256 callers, 100,000 quiet keys";
     table::row(work, PerSecond, quiet, ("no prefetch", plain), 0.95);
 }

@@ -82,6 +82,10 @@ impl DenialCache {
         (!must_ask).then_some(())
     }
 
+    pub(super) fn knows(&self, counter: Fingerprint) -> bool {
+        self.counters.contains_key(&counter)
+    }
+
     /// A denial also answers any larger cost under its quota, and a lockout answers every cost.
     pub(super) fn standing_denial(&self, check: &Check<'_>, now: Micros) -> Option<Status> {
         let need =

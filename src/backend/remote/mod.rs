@@ -40,6 +40,7 @@ use super::room::RoomListeners;
 use crate::clock::{Clock, Micros};
 use crate::counter::{Check, Status, Statuses};
 use crate::error::Error;
+use crate::identity::Fingerprint;
 
 /// Its sender is dropped when the probes have ended.
 pub(crate) type Recovery = tokio::sync::oneshot::Receiver<()>;
@@ -99,6 +100,11 @@ impl RemoteCounters {
             statuses.clear();
         }
         recalled.is_some()
+    }
+
+    /// Whether any denial of the counter is remembered.
+    pub(crate) fn may_recall(&self, counter: Fingerprint) -> bool {
+        self.0.records().denials.knows(counter)
     }
 
     /// The backend's last denial of this check, however old, while its wait lasts.

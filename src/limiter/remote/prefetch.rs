@@ -52,6 +52,10 @@ impl Remote {
 
     #[inline(never)]
     fn recall_unserved(&self, served: Served<'_>) -> bool {
+        // Most keys have no denial, and this spares them the lists.
+        if !served.unserved_checks().all(|(_, it)| self.counters.may_recall(it.counter())) {
+            return false;
+        }
         let (unserved, mut denied) = (served.unserved(), Statuses::new());
         let is_denied = self.recall_denial(&as_asked(&unserved, false), &mut denied);
         if is_denied {
@@ -134,15 +138,18 @@ impl<'a> Served<'a> {
         None
     }
 
-    fn unserved(&self) -> SmallVec<[Unserved<'a>; 2]> {
+    fn unserved_checks(&self) -> impl Iterator<Item = (usize, &'a Check<'a>)> {
+        self.checks.iter().enumerate().filter(|(position, _)| self.positions >> position & 1 == 0)
+    }
+
+    #[inline]
+    fn unserved(&self) -> SmallVec<[Unserved<'a>; 1]> {
         // Here and below, `collect` would copy the whole list twice more.
         let mut unserved = SmallVec::new();
-        for (position, check) in self.checks.iter().enumerate() {
-            if self.positions >> position & 1 == 0 {
-                let terms = self.remote.terms(check.limit);
-                let prefetching = terms.map(|terms| (terms, check.limit.holding_back(terms)));
-                unserved.push(Unserved { position, check, prefetching });
-            }
+        for (position, check) in self.unserved_checks() {
+            let terms = self.remote.terms(check.limit);
+            let prefetching = terms.map(|terms| (terms, check.limit.holding_back(terms)));
+            unserved.push(Unserved { position, check, prefetching });
         }
         unserved
     }
@@ -190,6 +197,7 @@ impl Drop for Served<'_> {
 }
 
 /// The checks as the backend, the denial cache and the fallback see them.
+#[inline]
 fn as_asked<'a>(unserved: &'a [Unserved<'a>], needs_receipts: bool) -> Checks<'a> {
     let mut checks = Checks::new();
     for Unserved { check, prefetching, .. } in unserved {
