@@ -41,6 +41,8 @@ impl Status {
         elapsed: Micros,
     ) -> Self {
         let (mut counter, now) = (self.counter, self.now + elapsed);
+        // Refunds of charges that were made at the same instant can leave more in a lot than it had.
+        let spend = |used: &mut u64| *used = used.saturating_sub(unspent).max(check.op.take());
         match &mut counter.usage {
             Summary::TokenBucket(bucket) => {
                 // However much has refilled since the charge, what this check takes has not.
@@ -49,9 +51,9 @@ impl Status {
                 let level = bucket.level.saturating_sub(product(unspent, self.quota.period));
                 bucket.level = level.max(least);
             }
-            Summary::FixedWindow(window) => window.used = window.used.saturating_sub(unspent),
-            Summary::Calendar(window) => window.used = window.used.saturating_sub(unspent),
-            Summary::SlidingWindow(it) => it.current = it.current.saturating_sub(unspent),
+            Summary::FixedWindow(window) => spend(&mut window.used),
+            Summary::Calendar(window) => spend(&mut window.used),
+            Summary::SlidingWindow(window) => spend(&mut window.current),
             Summary::SlidingLog(_) | Summary::InFlight(_) => {}
         }
         Self::new(check, true, counter, now)
