@@ -54,6 +54,8 @@ const KEPT_SEEDS: &[u64] = &[
     51637, 56837, 96054, 97959, 99500, 99693, 26346, 53587, 97052,
 ];
 
+const KEPT_PREFETCHING_SEEDS: &[u64] = &[28194];
+
 /// The parts of one request can be decided at different times, which the public API does not tell.
 fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {
     let now = recorder::now();
@@ -141,6 +143,7 @@ fn simulate_chosen_seeds(script: fn(u64) -> Script, fixed: Range<u64>) {
 #[test]
 fn the_seeds_that_once_failed_hold() {
     simulate(Script::new, KEPT_SEEDS.iter().copied());
+    simulate(prefetching::script, KEPT_PREFETCHING_SEEDS.iter().copied());
 }
 
 #[test]

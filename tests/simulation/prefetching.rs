@@ -3,13 +3,15 @@
 use super::history::{Algorithm, Backend, Cost, Fault, FaultKind, LEDGER, Limit, MS};
 use super::history::{Plan, Setup, Span, Verb};
 use super::script::{Conduct, Dice, Script, Step};
+use super::tuning;
 
 const DECISIONS: [Verb; 9] = {
     use Verb::*;
     [Check, CheckAll, CheckAll, Reserve, Reserve, Acquire, Layer, Layer, Charge]
 };
 
-/// The seed's own script, with larger quotas, and streams of calls among its steps.
+/// The seed's own script, with larger quotas, and streams of calls among its steps. In one of four, the
+/// settings change too.
 pub(super) fn script(seed: u64) -> Script {
     let scripts = (0..).map(|attempt| Script::new(seed + (attempt << 40)));
     let is_shared = |script: &Script| script.setup.backend != Backend::Memory;
@@ -37,6 +39,9 @@ pub(super) fn script(seed: u64) -> Script {
         (cost.plan, cost.may_overdraw) = (0, false);
     }
     steps.sort_by_key(|step| step.at);
+    if seed % 4 == 3 {
+        return tuning::with_settings(Script { setup, steps }, dice);
+    }
     if setup.replicas > 1 && dice.one_in(8) {
         let (at, replica) = (dice.up_to(steps[steps.len() - 1].at), Some(0));
         let (kind, span) = (FaultKind::Silent, Span::new(at, Fault::FOR_GOOD));

@@ -7,7 +7,10 @@ use super::history::{Cost, Counter, MS, Setup, Tuning, Verb};
 use super::script::{BUSY_FOR, Conduct, Dice, Script, Step};
 
 pub(crate) fn script(seed: u64) -> Script {
-    let (Script { mut setup, mut steps }, mut dice) = (Script::new(seed), Dice::new(!seed));
+    with_settings(Script::new(seed), Dice::new(!seed))
+}
+
+pub(crate) fn with_settings(Script { mut setup, mut steps }: Script, mut dice: Dice) -> Script {
     // An override ends by the wall clock, which the checker takes to run evenly.
     setup.faults.retain(|fault| !matches!(fault.kind, FaultKind::ClockStep { .. }));
     steps.iter_mut().flat_map(|step| &mut step.costs).for_each(|cost| cost.plan = 0);

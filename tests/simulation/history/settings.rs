@@ -178,7 +178,13 @@ impl History {
         let limit = self.limit(cost);
         let is_divided = matches!(limit.policy, Policy::Local | Policy::CarryOver);
         let replicas = if is_divided { self.setup.replicas as u64 } else { 1 };
-        let whole = limit.plans[plan];
+        let mut whole = limit.plans[plan];
+        // The policy, and a refusal that no wait can end, show a bucket without what it holds back.
+        let usable = whole.burst - limit.refill_in(limit.lifetime(whole), whole);
+        let shows_usable = answer.is_by_policy || (!answer.fits && answer.retry_after.is_none());
+        if shows_usable && [usable, usable.div_ceil(replicas)].contains(&answer.plan.burst) {
+            whole.burst = usable;
+        }
         let share =
             Plan { limit: whole.limit.div_ceil(replicas), burst: whole.burst.div_ceil(replicas) };
         // A calendar's fallback holds only an hour of its share.
