@@ -130,7 +130,7 @@ impl LimiterBuilder {
 
     /// Keeps each limit's most refused and fullest keys, for [`Limiter::top_keys`].
     ///
-    /// Some keys, which may be secrets, then stay in this process's memory for up to ten minutes of traffic.
+    /// Some keys, which may be secrets, then stay in this process's memory.
     pub fn keep_top_keys(mut self) -> Self {
         self.keeps_top_keys = true;
         self

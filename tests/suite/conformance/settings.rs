@@ -75,6 +75,13 @@ on_every_backend! {
         }
     }
 
+    async fn a_process_that_starts_after_an_override_has_ended_forgives_it_too(rig) {
+        let limit = limit("1000/day");
+        rig.spend(&limit.clone().with_quota(quota("10000/day")), 10_000).await;
+        rig.at(5.0).apply(rig.raised("10000/day", Some(1.0)));
+        assert!(rig.wait(&limit, 1).await < seconds(87.0));
+    }
+
     async fn a_larger_burst_that_ends_is_forgiven_once(rig) {
         let limit = limit("1000/day");
         rig.apply(rig.raised("1000/day burst 10000", Some(10.0))).spend(&limit, 10_000).await;
