@@ -186,9 +186,9 @@ impl Queue {
         self.watch_if_due_sooner(Self::first_due, now, wakers);
     }
 
-    /// The oldest is woken first.
-    pub(super) fn wake_all(&mut self, wakers: &mut Wakers) {
-        wakers.extend(self.sleepers.values_mut().filter_map(|sleeper| sleeper.waker.take()));
+    /// Every sleeper's waker, with its number.
+    pub(super) fn take_wakers(&mut self) -> impl Iterator<Item = (u64, Waker)> {
+        self.sleepers.iter_mut().filter_map(|(&number, it)| Some((number, it.waker.take()?)))
     }
 
     fn own(&mut self, number: u64) -> &mut Sleeper {
@@ -246,7 +246,7 @@ impl Queue {
         {
             self.unwatched_until = 0;
             self.watched_until = now + self.sleepers.len() as u64 * LOOK_AFTER_EACH;
-            self.wake_all(wakers);
+            wakers.extend(self.take_wakers().map(|(_, waker)| waker));
         }
     }
 

@@ -74,10 +74,14 @@ impl Queues {
     }
 
     /// Has every sleeper look at the settings.
+    ///
+    /// The oldest is woken first, since requests from several queues may then compete for the same room.
     pub(crate) fn wake_all(&self) {
-        self.locked(|by_counter, wakers| {
-            by_counter.values_mut().flatten().for_each(|queue| queue.wake_all(wakers));
+        let mut wakers: Vec<_> = self.locked(|by_counter, _| {
+            by_counter.values_mut().flatten().flat_map(Queue::take_wakers).collect()
         });
+        wakers.sort_unstable_by_key(|(number, _)| *number);
+        wakers.into_iter().for_each(|(_, waker)| waker.wake());
     }
 
     fn locked<T>(&self, change: impl FnOnce(&mut ByCounter, &mut Wakers) -> T) -> T {
