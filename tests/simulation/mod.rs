@@ -54,7 +54,7 @@ const KEPT_SEEDS: &[u64] = &[
     51637, 56837, 96054, 97959, 99500, 99693, 26346, 53587, 97052,
 ];
 
-const KEPT_PREFETCHING_SEEDS: &[u64] = &[28194];
+const KEPT_PREFETCHING_SEEDS: &[u64] = &[15827, 28194];
 
 /// The parts of one request can be decided at different times, which the public API does not tell.
 fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {

@@ -277,6 +277,11 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
         {
             let (limit, plan) = (history.limit(cost), history.plan(cost));
             let when_spent = match limit.algorithm {
+                // A replica that does not prefetch may have spent what the others hold back.
+                Algorithm::Bucket if history.setup.plain_replica.is_some() => {
+                    (limit.refill_in(limit.lifetime(plan), plan) * limit.period)
+                        .div_ceil(plan.limit)
+                }
                 Algorithm::Bucket => 0,
                 Algorithm::SlidingWindow => limit.period,
                 _ => continue,
