@@ -55,6 +55,7 @@ const KEPT_SEEDS: &[u64] = &[
 ];
 
 const KEPT_PREFETCHING_SEEDS: &[u64] = &[15827, 28194];
+const KEPT_TUNING_SEEDS: &[u64] = &[2306, 16968];
 
 /// The parts of one request can be decided at different times, which the public API does not tell.
 fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {
@@ -144,6 +145,7 @@ fn simulate_chosen_seeds(script: fn(u64) -> Script, fixed: Range<u64>) {
 fn the_seeds_that_once_failed_hold() {
     simulate(Script::new, KEPT_SEEDS.iter().copied());
     simulate(prefetching::script, KEPT_PREFETCHING_SEEDS.iter().copied());
+    simulate(tuning::script, KEPT_TUNING_SEEDS.iter().copied());
 }
 
 #[test]

@@ -41,6 +41,8 @@ pub(super) struct SendCap {
     previous_round_trip: Duration,
     /// Since when every reply has been late.
     late_since: Option<Instant>,
+    /// When a round trip was last measured.
+    learned_at: Instant,
 }
 
 /// What one reply shows.
@@ -70,6 +72,7 @@ impl SendCap {
             bare_round_trip: round_trip,
             latest_round_trip: round_trip,
             late_since: None,
+            learned_at: Instant::now(),
         };
         cap.set_bare_round_trip(round_trip);
         cap.size = initial_size(cap.bare_round_trip);
@@ -117,7 +120,11 @@ impl SendCap {
     }
 
     /// A decision that has waited for longer than this would be answered too late.
-    pub(super) fn longest_wait(&self, unanswered: usize) -> Duration {
+    pub(super) fn longest_wait(&self, unanswered: usize, now: Instant) -> Duration {
+        // Slow replies from before a quiet spell are no reason to shed what comes after it.
+        if unanswered == 0 && now > self.learned_at + 2 * self.deadline {
+            return self.deadline;
+        }
         let is_idle = unanswered == 0 && !self.is_serial;
         let expected = if is_idle { self.bare_round_trip } else { self.latest_round_trip };
         let spare = self.spare_time();
@@ -126,6 +133,7 @@ impl SendCap {
     }
 
     pub(super) fn learn(&mut self, sample: Sample, now: Instant) {
+        self.learned_at = now;
         if self.is_serial { self.learn_serial(sample) } else { self.learn_pipelined(sample, now) }
     }
 
@@ -205,7 +213,7 @@ mod tests {
         cap.learn(prompt, start + millis(10));
         cap.learn(late(), start + millis(20));
         assert_eq!(cap.size, initial_size(millis(150)));
-        assert_eq!(cap.longest_wait(1), cap.longest_wait(0));
+        assert_eq!(cap.longest_wait(1, cap.learned_at), cap.longest_wait(0, cap.learned_at));
 
         cap.learn(late(), start + millis(40));
         assert!((159..=160).contains(&cap.size), "{} of the 160 done in 160 ms", cap.size);

@@ -203,7 +203,8 @@ impl<D: Driver> Worker<D> {
         if is_gathering && queue.len() < size {
             return None;
         }
-        let too_late = queue.take_older_than(self.send_cap.longest_wait(unanswered.checks), now);
+        let too_late =
+            queue.take_older_than(self.send_cap.longest_wait(unanswered.checks, now), now);
         let batch = queue.take_batch(size, now.checked_sub(self.send_cap.spare_time() / 4));
         drop(queue);
         if !too_late.is_empty() {
