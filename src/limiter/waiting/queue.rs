@@ -133,6 +133,15 @@ impl Queue {
         was_first
     }
 
+    /// To be called when a sleeper has left. If it was watching a first that nobody polls, the sleeper
+    /// behind it must take over, and that one's timer may be far off.
+    pub(super) fn hand_on_watch(&mut self, left: u64, wakers: &mut Wakers) {
+        if self.sleepers.first_key_value().is_some_and(|(_, first)| first.missed_since.is_some()) {
+            wakers
+                .extend(self.sleepers.range_mut(left..).next().and_then(|(_, it)| it.waker.take()));
+        }
+    }
+
     /// Tells a sleeper that is being polled what to do next.
     pub(super) fn step(
         &mut self,

@@ -237,6 +237,7 @@ impl<'a> Place<'a> {
                 turn.into_iter().for_each(|turn| queue.turns.end(turn, Ending::Abandoned, now));
                 queue.wake_first(now, wakers);
             }
+            queue.hand_on_watch(self.number, wakers);
             len.fetch_sub(1, SeqCst);
             queue.members -= 1;
             if queue.members == 0 {
