@@ -8,10 +8,19 @@ use polymur_hash::PolymurHash;
 
 /// Polymur is a universal hash: without the seed, no choice of inputs makes a collision likely.
 /// foldhash promises no such thing, but is quick, and makes an accident rarer still.
-static HASHES: LazyLock<(PolymurHash, foldhash::fast::RandomState)> = LazyLock::new(|| {
-    let random = || RandomState::new().hash_one(0);
-    (PolymurHash::from_u64x2_seed(random(), random()), Default::default())
+static HASHES: LazyLock<(PolymurHash, QuickHash)> = LazyLock::new(|| {
+    (PolymurHash::from_u64x2_seed(secret_seed(), secret_seed()), QuickHash::default())
 });
+
+#[cfg(not(test))]
+type QuickHash = foldhash::fast::RandomState;
+#[cfg(test)]
+type QuickHash = foldhash::fast::FixedState;
+
+/// In the library's own tests it is no secret, so that a simulation replays exactly.
+pub(crate) fn secret_seed() -> u64 {
+    if cfg!(test) { 0x5eed } else { RandomState::new().hash_one(0) }
+}
 
 /// Two hashes under random seeds that never leave the process.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]

@@ -7,7 +7,7 @@ mod key_or_id;
 mod name;
 mod text;
 
-pub(crate) use fingerprint::Fingerprint;
+pub(crate) use fingerprint::{Fingerprint, secret_seed};
 pub use framed::KeyId;
 pub(crate) use framed::{Framed, Source};
 pub(crate) use key::DEFAULT_IPV6_PREFIX;

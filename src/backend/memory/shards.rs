@@ -1,13 +1,12 @@
 //! Which shard a counter is in, and the locks on them.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
 
 use super::shard::Shard;
 use crate::counter::Check;
-use crate::identity::Fingerprint;
+use crate::identity::{Fingerprint, secret_seed};
 
 /// Small, because a request waits while its shard grows.
 const TYPICAL_KEYS_PER_SHARD: usize = 8_192;
@@ -42,7 +41,7 @@ impl Shards {
         let wanted = (max_keys / TYPICAL_KEYS_PER_SHARD).clamp(TYPICAL_SHARDS, MAX_SHARDS);
         let count = wanted.min(max_keys / MIN_KEYS_PER_SHARD).next_power_of_two();
         let all = (0..count).map(|_| Aligned::default()).collect();
-        Self { all, seed: RandomState::new().hash_one(0) }
+        Self { all, seed: secret_seed() }
     }
 
     pub(super) fn len(&self) -> usize {
