@@ -133,6 +133,7 @@ impl Receipt {
             Ordering::Less => Op::Refund { units: taken - cost, ticket: self.ticket },
             Ordering::Greater => Op::charge(cost - taken),
         };
+        self.limiter.stop_forgiving_if_raised(&mut self.check.limit, &self.check.key);
         let check = Check { op, wants_receipt: false, ..self.check.as_check() };
         let shared = &self.limiter.0;
         let mut written: Option<Written> = None;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::{Charges, Limiter};
 use crate::error::Error;
 use crate::identity::Key;
-use crate::limit::{Allowance, Limit};
+use crate::limit::{Allowance, Forgiveness, Limit};
 use crate::settings::{Resolved, Settings, Table, Tuner};
 
 /// The rest are only returned.
@@ -85,6 +85,16 @@ impl Limiter {
         match self.tuned(limit, key) {
             Some(limit) => (limit, false),
             None => (Cow::Owned(limit.clone().shadow()), true),
+        }
+    }
+
+    /// For a limit that was resolved some time ago. If its key has been raised since, forgiving the excess
+    /// over the old quota would erase what the key has used under the new one.
+    pub(super) fn stop_forgiving_if_raised(&self, limit: &mut Limit, key: &Key) {
+        if !limit.forgiveness.is_none()
+            && self.tuned(limit, key).is_some_and(|now| now.quota.capacity > limit.quota.capacity)
+        {
+            limit.forgiveness = Forgiveness::NONE;
         }
     }
 

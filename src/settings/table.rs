@@ -121,6 +121,10 @@ impl Tuning {
                 limit.set_quota(quota.on_calendar_of(&in_code));
             }
         }
+        if plan == Default {
+            // A quota from the settings is no plan, and gives way if the limit is resolved again.
+            limit = limit.under(plan);
+        }
         limit.shadow = self.is_shadow(&limit);
         if let Some(ended) = ended {
             limit.forgiveness = limit.forgiveness.and(ended.forgiveness(&limit.quota));

@@ -99,6 +99,19 @@ on_every_backend! {
         assert!(rig.wait(&limit, 1).await < seconds(87.0));
     }
 
+    async fn a_stream_from_between_two_raises_erases_nothing_of_the_second(rig) {
+        for limit in [limit("1000/day"), limit("1000/day sliding-window")] {
+            let raised = format!("10000/day {}", limit.quota().algorithm());
+            for again in [rig.raised(&raised, None), Settings::default().quota("limit", quota(&raised))] {
+                rig.apply(rig.raised(&raised, None)).limiter.reset(&limit, KEY).await.unwrap();
+                let receipt = rig.apply(Settings::default()).reserve(&limit, 1).await;
+                rig.apply(again).spend(&limit, 9_000).await;
+                receipt.settle(5).await.unwrap();
+                assert_eq!(rig.used(&limit).await, 9_005, "{raised}");
+            }
+        }
+    }
+
     async fn a_refund_from_under_the_override_frees_nothing_of_the_plan(rig) {
         for limit in [limit("10/100s"), limit("10/100s sliding-window")] {
             let raised = format!("100/100s {}", limit.quota().algorithm());
