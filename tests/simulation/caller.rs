@@ -82,6 +82,7 @@ async fn make(replica: &Replica, step: Step, watch: Watcher) {
         answers: Vec::new(),
         has_waited: false,
         has_started_again: false,
+        retuned_at: 0,
         unpolled,
         settlement: None,
         released: 0,

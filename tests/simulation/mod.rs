@@ -55,7 +55,7 @@ const KEPT_SEEDS: &[u64] = &[
 ];
 
 const KEPT_PREFETCHING_SEEDS: &[u64] = &[15827, 28194];
-const KEPT_TUNING_SEEDS: &[u64] = &[2306, 16968];
+const KEPT_TUNING_SEEDS: &[u64] = &[2306, 16968, 23879, 26870, 28388, 31117, 36654];
 
 /// The parts of one request can be decided at different times, which the public API does not tell.
 fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {

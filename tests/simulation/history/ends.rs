@@ -46,5 +46,6 @@ fn latest_end(history: &History, call: &Call) -> Micros {
     let freezes = setup.faults.iter().filter(|it| is_frozen(it.kind) && it.strikes(call.replica));
     let stops = freezes.map(|fault| fault.span).chain(call.unpolled);
     let resumed = stops.filter(|stop| stop.meets(call.span)).map(|Span { to, .. }| to).max();
-    (call.span.from + call.max_wait()).max(resumed.unwrap_or(0)) + allowed
+    // Until it was retuned, it may have waited for a limit that the settings then lifted.
+    (call.span.from + call.max_wait()).max(resumed.unwrap_or(0)).max(call.retuned_at) + allowed
 }

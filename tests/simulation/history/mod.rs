@@ -141,6 +141,8 @@ pub(crate) struct Call {
     pub(crate) has_waited: bool,
     /// Whether it is a waiter whose settings may have changed, or a later stretch of one.
     pub(crate) has_started_again: bool,
+    /// When the settings last changed its costs, or 0.
+    pub(crate) retuned_at: Micros,
     /// When its future was kept, and not polled.
     pub(crate) unpolled: Option<Span>,
     pub(crate) settlement: Option<Settlement>,

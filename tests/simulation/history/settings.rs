@@ -238,10 +238,10 @@ impl History {
 }
 
 fn split(call: &Call, stretches: &[Stretch]) -> impl Iterator<Item = Call> {
-    let parts = stretches.iter().enumerate().map(|(index, (from, terms))| {
+    let parts = stretches.iter().enumerate().map(|(index, (retuned_at, terms))| {
         // A call that was not polled may have had its answer at any time before.
         let is_last = index + 1 == stretches.len();
-        let from = if is_last && call.unpolled.is_some() { &call.span.from } else { from };
+        let from = if is_last && call.unpolled.is_some() { &call.span.from } else { retuned_at };
         let cost = |(cost, terms): (&Cost, &Option<(usize, bool)>)| {
             let left =
                 cost.max_wait.saturating_sub(from - call.span.from).max(cost.max_wait.min(1));
@@ -257,6 +257,7 @@ fn split(call: &Call, stretches: &[Stretch]) -> impl Iterator<Item = Call> {
             costs,
             span: Span::new(*from, call.span.to),
             has_started_again: call.has_started_again || index > 0,
+            retuned_at: *retuned_at,
             ..call.clone()
         };
         let Some(&(to, _)) = stretches.get(index + 1) else { return part };
