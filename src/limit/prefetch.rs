@@ -31,6 +31,10 @@ pub(crate) enum Obstacle {
     SmallQuota,
 }
 
+impl Obstacle {
+    pub(crate) const COUNT: usize = Self::SmallQuota as usize + 1;
+}
+
 impl Limit {
     /// Lets a busy key take units from a shared backend ahead of need, and spend them in memory for up to
     /// `lifetime`. Start with 100 ms.

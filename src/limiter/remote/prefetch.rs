@@ -33,11 +33,11 @@ struct Unserved<'a> {
 
 /// Whether each [`Obstacle`] has been logged.
 #[derive(Debug)]
-pub(super) struct Reported([Once; 4]);
+pub(super) struct Reported([Once; Obstacle::COUNT]);
 
 impl Default for Reported {
     fn default() -> Self {
-        Self([const { Once::new() }; 4])
+        Self([const { Once::new() }; Obstacle::COUNT])
     }
 }
 
@@ -53,7 +53,7 @@ impl Remote {
     #[inline(never)]
     fn recall_unserved(&self, served: Served<'_>) -> bool {
         // Most keys have no denial, and this spares them the lists.
-        if !served.unserved_checks().all(|(_, it)| self.counters.may_recall(it.counter())) {
+        if !served.checks(false).all(|(_, it)| self.counters.may_recall(it.counter())) {
             return false;
         }
         let (unserved, mut denied) = (served.unserved(), Statuses::new());
@@ -138,15 +138,17 @@ impl<'a> Served<'a> {
         None
     }
 
-    fn unserved_checks(&self) -> impl Iterator<Item = (usize, &'a Check<'a>)> {
-        self.checks.iter().enumerate().filter(|(position, _)| self.positions >> position & 1 == 0)
+    /// The checks that lots have served, or else the others, with their positions.
+    fn checks(&self, served: bool) -> impl Iterator<Item = (usize, &'a Check<'a>)> + use<'a> {
+        let positions = if served { self.positions } else { !self.positions };
+        self.checks.iter().enumerate().filter(move |(position, _)| positions >> position & 1 == 1)
     }
 
     #[inline]
     fn unserved(&self) -> SmallVec<[Unserved<'a>; 1]> {
         // Here and below, `collect` would copy the whole list twice more.
         let mut unserved = SmallVec::new();
-        for (position, check) in self.unserved_checks() {
+        for (position, check) in self.checks(false) {
             let terms = self.remote.terms(check.limit);
             let prefetching = terms.map(|terms| (terms, check.limit.holding_back(terms)));
             unserved.push(Unserved { position, check, prefetching });
@@ -181,9 +183,7 @@ impl<'a> Served<'a> {
     }
 
     fn put_back(&mut self) {
-        let checks = self.checks.iter().enumerate();
-        let served = checks.filter(|(position, _)| self.positions >> position & 1 == 1);
-        for ((_, check), status) in served.zip(self.statuses.iter_mut()) {
+        for ((_, check), status) in self.checks(true).zip(self.statuses.iter_mut()) {
             self.remote.counters.unspend(check, status);
         }
     }
