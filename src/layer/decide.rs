@@ -15,7 +15,7 @@ use crate::clock::Micros;
 use crate::counter::{self, Check, Checks, OwnedCheck, Status, Statuses};
 use crate::decision::Decision;
 use crate::limit::Charge;
-use crate::limiter::{Admission, Hold, NeedsBackend, Terms, Waited};
+use crate::limiter::{Admission, Hold, NeedsBackend, WaitOptions, Waited};
 use crate::response::{self, Cause, Refusal};
 
 /// Why a request cannot go to the inner service at once.
@@ -61,7 +61,7 @@ pub(super) fn at_once(
     // A request that may wait asks like any other in memory, unless it could pass a waiter. A denial
     // takes nothing, so it can then queue and ask again.
     let mut needs_backend = None;
-    if !may_wait || (limiter.is_in_memory() && !limiter.has_waiters_ahead()) {
+    if !may_wait || (limiter.is_in_memory() && !limiter.has_waiters_ahead(checks)) {
         let mut statuses = Statuses::new();
         needs_backend = limiter.start(checks, &mut statuses);
         if needs_backend.is_none() && (!may_wait || counter::admits(&statuses)) {
@@ -93,15 +93,15 @@ impl Undecided {
             }),
             Question::MayWait(charges) => Box::pin(async move {
                 let timeout = response::grpc_timeout(&request.headers).unwrap_or(Micros::MAX);
-                let terms = |rule: &CheckedRule| Terms {
+                let options = |rule: &CheckedRule| WaitOptions {
                     max_wait: rule.options.max_wait.min(timeout),
                     wants_receipt: rule.wants_receipt(),
                 };
-                let terms: Vec<_> = matched.of(&rules).map(terms).collect();
+                let options: Vec<_> = matched.of(&rules).map(options).collect();
                 let Waited { tuned, statuses, waited } =
-                    config.limiter.ask_waiting(&charges, &terms, None).await;
+                    config.limiter.ask_waiting(&charges, &options, None).await;
                 let (matched, checks) =
-                    (tuned.kept(matched.of(&rules)).collect(), &tuned.checks(&terms));
+                    (tuned.kept(matched.of(&rules)).collect(), &tuned.checks(&options));
                 Answered { rules: &rules, matched, checks, statuses: &statuses, waited }
                     .end(&config, request)
             }),

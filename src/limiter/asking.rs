@@ -61,8 +61,8 @@ impl Limiter {
 
     /// Whether a request that may wait must queue without asking, so as to pass nobody.
     #[inline]
-    pub(crate) fn has_waiters_ahead(&self) -> bool {
-        self.0.queues.len() > 0
+    pub(crate) fn has_waiters_ahead(&self, checks: &[Check<'_>]) -> bool {
+        self.0.queues.len() > 0 && self.0.queues.has_any_for(checks)
     }
 
     /// Asks the remote backend, and the failure policy for whatever that does not answer.

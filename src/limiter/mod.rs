@@ -37,7 +37,7 @@ use remote::Remote;
 use smallvec::SmallVec;
 pub use unblock::Unblocked;
 use waiting::Queues;
-pub(crate) use waiting::{Client, Terms, Tuned, Waited, longest};
+pub(crate) use waiting::{Client, Tuned, WaitOptions, Waited, longest};
 
 use crate::backend::{Backend, MemoryCounters};
 use crate::counter::{Check, Checks, Op};

@@ -11,7 +11,7 @@ use crate::decision::Denial;
 use crate::identity::Key;
 use crate::layer::Applied;
 use crate::limit::Charge;
-use crate::limiter::{self, Admission, Client, Terms, Tuned, Waited};
+use crate::limiter::{self, Admission, Client, Tuned, WaitOptions, Waited};
 use crate::response;
 
 pub(super) struct Turn {
@@ -46,7 +46,7 @@ impl Turn {
 
     /// How far its longest waits can be put back, and still end within its time-out.
     pub(super) fn spare_time(&self) -> Micros {
-        self.timeout() - self.terms(0).iter().map(|it| it.max_wait).max().unwrap_or(0)
+        self.timeout() - self.wait_options(0).iter().map(|it| it.max_wait).max().unwrap_or(0)
     }
 
     /// Waits until the call is admitted, with its client ready and no pause in force.
@@ -54,10 +54,10 @@ impl Turn {
         let limiter = &self.layer.limiter;
         let mut waited = 0;
         let (tuned, statuses) = loop {
-            let (tuned, terms) = (Tuned::new(limiter, &self.charges), self.terms(waited));
-            let checks = tuned.checks(&terms);
+            let (tuned, options) = (Tuned::new(limiter, &self.charges), self.wait_options(waited));
+            let checks = tuned.checks(&options);
             if let Some(paused) = self.layer.pauses.unstored(limiter, &checks) {
-                let Some(length) = wait_for_pause(&checks, &paused, tuned.kept(&terms)) else {
+                let Some(length) = wait_for_pause(&checks, &paused, tuned.kept(&options)) else {
                     break (tuned, paused);
                 };
                 client.inspect(|client| client.release());
@@ -66,8 +66,8 @@ impl Turn {
                 continue;
             }
             let Waited { tuned, statuses, waited: queued } =
-                limiter.ask_waiting(&self.charges, &terms, client).await;
-            let checks = tuned.checks(&terms);
+                limiter.ask_waiting(&self.charges, &options, client).await;
+            let checks = tuned.checks(&options);
             waited += queued;
             // The backend may have admitted the call without knowing of a pause that came meanwhile.
             if !counter::admits(&statuses) || self.layer.pauses.unstored(limiter, &checks).is_none()
@@ -76,7 +76,7 @@ impl Turn {
             }
             limiter.give_back(&checks, &statuses);
         };
-        let checks = tuned.checks(&self.terms(waited));
+        let checks = tuned.checks(&self.wait_options(waited));
         let hold = limiter.conclude(&checks, &statuses, waited).map_err(|it| self.explain(it))?;
         let admission = Admission::new(limiter, &checks, &statuses, waited, None, None);
         let limits = checks.iter().map(|check| check.into_owned()).zip(tuned.kept(self.limits));
@@ -85,12 +85,12 @@ impl Turn {
 
     /// What is left of each limit's longest wait. A wait that has run out stays just above 0, since a call
     /// that may not wait at all would pass the queue.
-    fn terms(&self, waited: Micros) -> Vec<Terms> {
+    fn wait_options(&self, waited: Micros) -> Vec<WaitOptions> {
         let elapsed = self.layer.limiter.clock().steady_now().saturating_sub(self.arrived);
         let left = |limit: &Applied| {
             let whole = limit.max_wait.unwrap_or(limiter::longest(self.layer.max_wait));
             let left = whole.saturating_sub(waited).min(self.timeout().saturating_sub(elapsed));
-            Terms { max_wait: left.max(whole.min(1)), wants_receipt: limit.wants_receipt() }
+            WaitOptions { max_wait: left.max(whole.min(1)), wants_receipt: limit.wants_receipt() }
         };
         self.limits.iter().map(left).collect()
     }
@@ -114,13 +114,13 @@ impl Turn {
 fn wait_for_pause<'a>(
     checks: &[Check<'_>],
     statuses: &[Status],
-    terms: impl Iterator<Item = &'a Terms>,
+    options: impl Iterator<Item = &'a WaitOptions>,
 ) -> Option<Micros> {
     let mut longest = 0;
-    for ((check, status), terms) in checks.iter().zip(statuses).zip(terms) {
+    for ((check, status), options) in checks.iter().zip(statuses).zip(options) {
         // A limit with a lockout treats every pause as a lockout, which is not waited out.
         let length = if status.refuses() { status.locked_for() } else { 0 };
-        if length > if check.limit.lockout > 0 { 0 } else { terms.max_wait } {
+        if length > if check.limit.lockout > 0 { 0 } else { options.max_wait } {
             return None;
         }
         longest = longest.max(length);

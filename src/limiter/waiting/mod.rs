@@ -21,7 +21,7 @@ use std::time::Duration;
 use question::Question;
 pub(super) use queues::{Caps, Queues};
 use smallvec::SmallVec;
-pub(crate) use tuned::{Terms, Tuned};
+pub(crate) use tuned::{Tuned, WaitOptions};
 use waiter::{Seniority, Waiter};
 
 use super::{Admission, Limiter};
@@ -96,10 +96,10 @@ impl Limiter {
         max_wait: Duration,
     ) -> Result<Admission, Denial> {
         let charges: Vec<_> = charges.into_iter().collect();
-        let terms = Terms { max_wait: longest(max_wait), wants_receipt: true };
-        let terms = SmallVec::<[_; 2]>::from_elem(terms, charges.len());
-        let Waited { tuned, statuses, waited } = self.ask_waiting(&charges, &terms, None).await;
-        self.admission(&tuned.checks(&terms), &statuses, waited)
+        let options = WaitOptions { max_wait: longest(max_wait), wants_receipt: true };
+        let options = SmallVec::<[_; 2]>::from_elem(options, charges.len());
+        let Waited { tuned, statuses, waited } = self.ask_waiting(&charges, &options, None).await;
+        self.admission(&tuned.checks(&options), &statuses, waited)
     }
 
     /// Refuses a key for `duration` (366 days at most), whatever its quota, on every replica.
@@ -162,16 +162,17 @@ impl Limiter {
     pub(crate) async fn ask_waiting<'a>(
         &self,
         charges: &'a [Charge],
-        terms: &[Terms],
+        options: &[WaitOptions],
         client: Option<&dyn Client>,
     ) -> Waited<'a> {
         let (mut seniority, mut elapsed, mut waited) = (Seniority::default(), 0, 0);
         loop {
             let tuned = Tuned::new(self, charges);
             // A wait that has run out stays just above 0, or the request would pass the queue.
-            let left = |it: &Terms| it.max_wait.saturating_sub(elapsed).max(it.max_wait.min(1));
-            let max_waits: SmallVec<[_; 2]> = tuned.kept(terms).map(left).collect();
-            let (checks, arrived) = (tuned.checks(terms), self.clock().steady_now());
+            let left =
+                |it: &WaitOptions| it.max_wait.saturating_sub(elapsed).max(it.max_wait.min(1));
+            let max_waits: SmallVec<[_; 2]> = tuned.kept(options).map(left).collect();
+            let (checks, arrived) = (tuned.checks(options), self.clock().steady_now());
             let question = Question {
                 limiter: self,
                 tuned: &tuned,

@@ -63,6 +63,11 @@ impl Queues {
         self.len.load(SeqCst)
     }
 
+    /// Whether requests wait on the counter of any of the checks.
+    pub(crate) fn has_any_for(&self, checks: &[Check<'_>]) -> bool {
+        self.locked(|by_counter, _| checks.iter().any(|it| by_counter.contains_key(&it.counter())))
+    }
+
     pub(super) fn for_slots(&self) -> usize {
         self.for_slots.load(SeqCst)
     }

@@ -12,7 +12,7 @@ use crate::settings::Resolved;
 
 /// How a request asks about one of its charges.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Terms {
+pub(crate) struct WaitOptions {
     pub(crate) max_wait: Micros,
     pub(crate) wants_receipt: bool,
 }
@@ -58,9 +58,11 @@ impl<'a> Tuned<'a> {
         items.into_iter().enumerate().filter(is_kept).map(|(_, item)| item)
     }
 
-    pub(crate) fn checks(&self, terms: &[Terms]) -> Vec<Check<'_>> {
-        let checks = Check::of_charges(&self.charges).into_iter().zip(self.kept(terms));
-        checks.map(|(check, terms)| Check { wants_receipt: terms.wants_receipt, ..check }).collect()
+    pub(crate) fn checks(&self, options: &[WaitOptions]) -> Vec<Check<'_>> {
+        let checks = Check::of_charges(&self.charges).into_iter().zip(self.kept(options));
+        checks
+            .map(|(check, options)| Check { wants_receipt: options.wants_receipt, ..check })
+            .collect()
     }
 
     /// Whether the settings now make something else of the charges.
