@@ -15,6 +15,9 @@ mod sliding_log;
 mod sliding_window;
 mod status;
 mod summary;
+#[cfg(test)]
+#[path = "../../tests/unit/counter.rs"]
+mod tests;
 mod token_bucket;
 mod usage;
 
