@@ -14,8 +14,11 @@ pub(crate) struct Share {
     /// The backend's time as it answered.
     pub(super) now: Micros,
     pub(super) replicas: u32,
-    /// Units that this replica has admitted, and the backend does not count yet.
-    pub(super) owed: u64,
+    /// Units that this replica has admitted, and the backend may not count yet. The other replicas know
+    /// nothing of them, so they come out of this one's share alone.
+    pub(super) unheard: u64,
+    /// False if a later answer or charge has overtaken this answer.
+    pub(crate) may_lower: bool,
 }
 
 /// A usage that can be set from a [`Share`].
@@ -31,9 +34,9 @@ impl Share {
     fn of(&self, used: u128, parts: u64, ours: &Quota) -> u128 {
         let replicas = u128::from(self.replicas);
         let rounded_up_by = u128::from(ours.capacity) * replicas - u128::from(self.quota.capacity);
-        let used = used + product(self.owed, parts);
         // An unused counter gives the same share as one that was never seen, which is rounded up.
-        if used == 0 { 0 } else { (used + rounded_up_by * u128::from(parts)).div_ceil(replicas) }
+        let theirs = if used == 0 { 0 } else { used + rounded_up_by * u128::from(parts) };
+        theirs.div_ceil(replicas) + product(self.unheard, parts)
     }
 
     fn of_units(&self, used: u64, ours: &Quota) -> u64 {
@@ -50,9 +53,18 @@ impl<U: Shareable> Counter<U> {
             if now.abs_diff(share.now) < SECOND { now.max(share.now) } else { share.now };
         let (theirs, ours) =
             (share.counter.context(&share.quota, their_now), self.context(quota, now));
-        self.usage.become_share(share, theirs, ours);
-        self.written = ours.at;
-        self.locked_until = ours.at + share.counter.locked_until.saturating_sub(theirs.at);
+        let would_lower = || {
+            let mut fresh = U::default();
+            fresh.become_share(share, theirs, ours);
+            fresh.used(Context { written: ours.at, ..ours }) < self.usage.used(ours)
+        };
+        if share.may_lower || !would_lower() {
+            self.usage.become_share(share, theirs, ours);
+            self.written = ours.at;
+        }
+        let locked_until = ours.at + share.counter.locked_until.saturating_sub(theirs.at);
+        self.locked_until =
+            if share.may_lower { locked_until } else { locked_until.max(self.locked_until) };
     }
 }
 

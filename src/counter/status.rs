@@ -188,9 +188,10 @@ impl Status {
         }
     }
 
-    /// The counter, to be divided among `replicas`, of which this one has `owed` more to report.
-    pub(crate) fn share(&self, replicas: u32, owed: u64) -> super::Share {
-        super::Share { counter: self.counter, quota: self.quota, now: self.now, replicas, owed }
+    /// The counter, to be divided among `replicas`, of which this one has admitted `unheard` more.
+    pub(crate) fn share(&self, replicas: u32, unheard: u64) -> super::Share {
+        let Self { counter, quota, now, .. } = *self;
+        super::Share { counter, quota, now, replicas, unheard, may_lower: true }
     }
 
     /// Shows the counter as it will stand once the refund of its last charge has landed.

@@ -1,7 +1,7 @@
 //! Deciding by the failure policy.
 
 use crate::backend::MemoryCounters;
-use crate::backend::remote::{Answer, Failure, RemoteCounters};
+use crate::backend::remote::{Answer, Failure, QuestionNumber, RemoteCounters};
 use crate::clock::{HOUR, Micros};
 use crate::counter::{Check, Checks, Op, Origin, Status, Statuses, admits};
 use crate::limit::{Limit, OnFailure, Policy};
@@ -59,10 +59,13 @@ impl Fallback<'_> {
         let mut statuses: Statuses = handlings.iter().filter_map(status).collect();
         let is_admitted = admits(&statuses);
         for ((check, answer), status) in checks.iter().zip(answers).zip(&mut statuses) {
-            // An unconditional charge is kept by the backend's own queue.
-            let is_unsent = answer.as_ref().is_err_and(|failure| !failure.may_have_run());
-            if is_unsent && status.fits && check.op.need() > 0 && is_admitted {
-                status.is_carried_over = self.carry_over(check, status);
+            match answer.as_ref().err().filter(|_| status.fits && is_admitted) {
+                Some(failure) if failure.may_have_run() => self.keep_counting(check, status),
+                // An unconditional charge is kept by the backend's own queue.
+                Some(_) if check.op.need() > 0 => {
+                    status.is_carried_over = self.carry_over(check, status);
+                }
+                _ => {}
             }
         }
         statuses
@@ -77,15 +80,21 @@ impl Fallback<'_> {
     }
 
     /// Under `carry_over`, sets the fallback's counters to this replica's share of what the backend
-    /// says is left.
+    /// says is left, in answer to the question with this `number`.
     #[inline]
-    pub(super) fn remember(self, checks: &[Check<'_>], statuses: &[Status]) {
+    pub(super) fn remember(
+        self,
+        checks: &[Check<'_>],
+        statuses: &[Status],
+        number: QuestionNumber,
+    ) {
         for (check, status) in checks.iter().zip(statuses) {
             if status.origin == Origin::Backend && self.carries_over(check) {
                 let replicas = self.replicas(check);
                 let limit = &under_share(check.limit, check.quota().share(replicas));
-                let share = status.share(replicas, self.remote.owed(check));
-                self.memory.remember(&Check { limit, ..*check }, &share);
+                let share = status.share(replicas, self.remote.unheard(check));
+                let is_latest = || self.remote.answer_order().is_latest(check.counter(), number);
+                self.memory.remember(&Check { limit, ..*check }, share, is_latest);
             }
         }
     }
@@ -107,6 +116,7 @@ impl Fallback<'_> {
             // Noting a charge on a calendar that is not remembered would create a counter, which would
             // then pass for a remembered one.
             if !limit.quota.is_calendar() || self.serves(check, limit.quota) {
+                self.remote.answer_order().overtake_all(check.counter());
                 self.memory.run_one(&Check { limit, ..*check });
             }
         }
@@ -114,6 +124,9 @@ impl Fallback<'_> {
 
     /// Resets or pauses each counter that the fallback may have for the check.
     pub(super) fn write(self, check: &Check<'_>) {
+        if check.op == Op::Reset {
+            self.remote.forget_unconfirmed(check);
+        }
         let remembered = self.carries_over(check) && check.quota().is_calendar();
         for share in
             [check.quota().local_share(1)].into_iter().chain(remembered.then_some(*check.quota()))
@@ -124,10 +137,19 @@ impl Fallback<'_> {
 
     /// Returns whether the backend will be charged.
     fn carry_over(self, check: &Check<'_>, local: &Status) -> bool {
-        check.op.take() > 0
-            && local.origin != Origin::Uncounted
-            && self.carries_over(check)
+        self.took_units_to_carry(check, local)
             && self.remote.owe(check, local, self.memory.max_keys())
+    }
+
+    /// For a check whose own call may have run. The backend is not charged again, and may never know of it.
+    fn keep_counting(self, check: &Check<'_>, local: &Status) {
+        if self.took_units_to_carry(check, local) {
+            self.remote.may_owe(check, local);
+        }
+    }
+
+    fn took_units_to_carry(self, check: &Check<'_>, local: &Status) -> bool {
+        check.op.take() > 0 && local.origin != Origin::Uncounted && self.carries_over(check)
     }
 
     /// Units in flight need none of this, since their lease carries them over under every policy.
@@ -179,7 +201,8 @@ impl Fallback<'_> {
     fn serves(self, check: &Check<'_>, share: Quota) -> bool {
         let status =
             self.memory.run_one(&Check { limit: &under_share(check.limit, share), ..check.peek() });
-        let is_known = status.used() > 0 || status.locked_for() > 0;
+        // A pause alone tells nothing of the remainder, so it serves only the checks that it refuses.
+        let is_known = status.used() > 0 || (status.locked_for() > 0 && !status.fits);
         is_known && (!status.fits || status.now < status.ticket().at + FRESH_FOR)
     }
 

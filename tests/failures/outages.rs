@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::join_all;
+use futures_util::future::{FutureExt, join_all};
 use tower_quota::{Charge, Limit, Limiter, LimiterBuilder, OnFailure};
 use tower_quota::{Store, StoreBackend, StoreBatch, StoreError};
 
@@ -139,6 +139,35 @@ async fn an_outage_of_postgres_gives_one_quota_and_loses_no_charge() {
     let limiter =
         |it: &Postgres| Limiter::builder(it.backend().deadline(PATIENCE).connect_lazy().unwrap());
     carry_over(Postgres::with(""), limiter, Postgres::crash, Postgres::restart).await;
+}
+
+#[tokio::test]
+async fn an_answer_that_is_read_late_does_not_undo_the_later_ones() {
+    let (mut server, daily) = (Server::start(), daily());
+    let backend = server.backend().deadline(PATIENCE).connect().await.unwrap();
+    let limiter = Limiter::builder(backend).on_failure(OnFailure::local().carry_over()).build();
+    server.run("CLIENT PAUSE 60000 WRITE");
+    let mut first = Box::pin(limiter.check(&daily, 1_u32));
+    assert!((&mut first).now_or_never().is_none());
+    server.run("CLIENT UNPAUSE");
+    assert!(limiter.check_all([Charge::new(&daily, 1_u32).cost(999)]).await.is_admitted());
+    assert_eq!(first.await.remaining(), Some(999));
+    server.kill();
+    let decision = limiter.check(&daily, 1_u32).await;
+    assert!(decision.is_fallback() && !decision.is_admitted(), "{decision:?}");
+}
+
+#[tokio::test]
+async fn what_is_admitted_while_redis_is_full_is_carried_over() {
+    let (server, daily) = (Server::start(), daily());
+    let backend = server.backend().deadline(PATIENCE).connect().await.unwrap();
+    let limiter = Limiter::builder(backend).on_failure(OnFailure::local().carry_over()).build();
+    server.run("CONFIG SET maxmemory 1");
+    assert!(limiter.check_all([Charge::new(&daily, 1_u32).cost(600)]).await.is_fallback());
+    server.run("CONFIG SET maxmemory 0");
+    until("all is written", async || limiter.flush().await.is_ok()).await;
+    until("it counts", async || limiter.usage(&daily, 1_u32).await.is_ok()).await;
+    assert_eq!((used(&limiter, 1).await, limiter.health().lost_settlements()), (600, 0));
 }
 
 #[tokio::test]

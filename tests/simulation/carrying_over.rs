@@ -15,7 +15,6 @@ fn run(algorithm: Algorithm, period: Micros, policy: Policy, outages: &[Span]) -
     run_with(algorithm, period, policy, FaultKind::Refusing, outages)
 }
 
-/// Each replica has a request every 75 ms, which together is a third more than a quota of ten seconds.
 fn run_with(
     algorithm: Algorithm,
     period: Micros,
@@ -23,6 +22,20 @@ fn run_with(
     kind: FaultKind,
     outages: &[Span],
 ) -> History {
+    let history = world::run_script(script(algorithm, period, policy, kind, outages));
+    let violation = violations(&history).into_iter().next();
+    assert!(violation.is_none(), "{}", history.describe(&violation.unwrap()));
+    history
+}
+
+/// Each replica has a request every 75 ms, which together is a third more than a quota of ten seconds.
+fn script(
+    algorithm: Algorithm,
+    period: Micros,
+    policy: Policy,
+    kind: FaultKind,
+    outages: &[Span],
+) -> Script {
     let Script { mut setup, steps } =
         (0..).map(Script::new).find(|it| it.setup.replicas == 3).unwrap();
     let plans = vec![Plan { limit: QUOTA, burst: QUOTA }];
@@ -50,11 +63,7 @@ fn run_with(
         lasts: 0,
         ..steps[0].clone()
     };
-    let history =
-        world::run_script(Script { setup, steps: (0..LASTS / (25 * MS)).map(step).collect() });
-    let violation = violations(&history).into_iter().next();
-    assert!(violation.is_none(), "{}", history.describe(&violation.unwrap()));
-    history
+    Script { setup, steps: (0..LASTS / (25 * MS)).map(step).collect() }
 }
 
 fn admitted(history: &History) -> u64 {
@@ -98,6 +107,58 @@ fn afterwards_the_backend_counts_what_a_window_admitted() {
         let counted = history.readings.iter().rfind(|it| it.counter == COUNTER).unwrap().used;
         // Each replica's first call fails, and it cannot know that the call did not run.
         assert_eq!(counted + 3, admitted(&history), "{algorithm:?}");
+    }
+}
+
+#[test]
+fn a_backend_that_is_too_slow_for_many_requests_still_gives_one_quota() {
+    for algorithm in [Algorithm::Bucket, Algorithm::FixedWindow, Algorithm::CalendarDay] {
+        let mut script =
+            script(algorithm, 86_400 * SECOND, Policy::CarryOver, FaultKind::Refusing, &[]);
+        let setup = &mut script.setup;
+        (setup.backend, setup.round_trip, setup.deadline) = (Backend::Serial, 150 * MS, 200 * MS);
+        let history = world::run_script(script);
+        let shed = history.calls.iter().filter(|call| call.answers[0].is_by_policy).count();
+        assert!(shed > 100, "{algorithm:?}: the backend kept up");
+        let percent = 100 * admitted(&history) / QUOTA;
+        assert!((95..105).contains(&percent), "{algorithm:?}: {percent}%");
+    }
+}
+
+#[test]
+fn calls_that_go_unanswered_in_blip_after_blip_add_one_quota_at_most() {
+    let blips: Vec<_> =
+        (1..15).map(|n| Span::new(2 * n * SECOND, 2 * n * SECOND + 100 * MS)).collect();
+    let mut script = script(
+        Algorithm::FixedWindow,
+        86_400 * SECOND,
+        Policy::CarryOver,
+        FaultKind::Silent,
+        &blips,
+    );
+    // Each blip has a burst, and between them each replica hears from the backend once.
+    let like = script.steps[0].clone();
+    let at = |at, count| (0..count).map(move |number: usize| (at, number % 3));
+    let steps = blips.iter().flat_map(|blip| at(blip.from - 100 * MS, 3).chain(at(blip.from, 150)));
+    script.steps = steps.map(|(at, replica)| Step { at, replica, ..like.clone() }).collect();
+    let history = world::run_script(script);
+    let counted = history.readings.iter().rfind(|it| it.counter == COUNTER).unwrap().used;
+    let uncounted = admitted(&history) - counted;
+    assert!((1..=QUOTA).contains(&uncounted), "{uncounted}, beside {counted} that were counted");
+}
+
+#[test]
+fn the_charges_of_a_long_outage_do_not_land_as_one() {
+    // Each replica charges 13 a second. Only under a day do those add up.
+    for (period, expected) in [(SECOND, 1..=45), (86_400 * SECOND, 1_190..=1_200)] {
+        let outage = [Span::new(SECOND, LASTS)];
+        let mut script =
+            script(Algorithm::FixedWindow, period, Policy::Local, FaultKind::Refusing, &outage);
+        script.setup.limits[COUNTER.limit].plans = vec![Plan { limit: 30, burst: 30 }];
+        script.steps.iter_mut().for_each(|step| step.verb = Verb::Charge);
+        let readings = world::run_script(script).readings;
+        let most = readings.iter().filter(|it| it.counter == COUNTER).map(|it| it.used).max();
+        assert!(expected.contains(&most.unwrap()), "{period}: {most:?}");
     }
 }
 

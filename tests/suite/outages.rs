@@ -202,3 +202,14 @@ fn the_policys_text_reads_back_however_it_is_typed() {
     assert!("allow carry-over".parse::<OnFailure>().is_err());
     assert_eq!(OnFailure::reject().carry_over(), OnFailure::reject());
 }
+
+#[tokio::test]
+async fn a_pause_is_not_taken_for_knowledge_of_a_months_remainder() {
+    let (rig, monthly) = (Rig::carrying_over(1), limit("1000/month"));
+    rig.limiter.pause(&monthly, KEY, seconds(10.0)).await.unwrap();
+    rig.backend.fail();
+    rig.limiter.charge(&monthly, KEY, 1).await;
+    assert_eq!(rig.admitted(&monthly).await, 0);
+    rig.clock.advance(seconds(10.0));
+    assert_eq!(rig.admitted(&monthly).await, 9, "what is left of the hourly bucket");
+}

@@ -151,11 +151,18 @@ impl MemoryCounters {
         }
     }
 
-    /// Sets the check's counter to a share of one that another backend keeps.
-    pub(crate) fn remember(&self, check: &Check<'_>, share: &Share) {
+    /// Sets the check's counter to a share of one that another backend keeps. `is_latest` is asked under the
+    /// counter's lock, and unless it is true the counter can only rise.
+    pub(crate) fn remember(
+        &self,
+        check: &Check<'_>,
+        mut share: Share,
+        is_latest: impl Fn() -> bool,
+    ) {
         let mut shard = self.shards.lock(self.shards.index_of(check.counter()));
         let now = self.now();
-        let newcomer = shard.remember(check, share, now, &self.budget);
+        share.may_lower = is_latest();
+        let newcomer = shard.remember(check, &share, now, &self.budget);
         drop(shard);
         newcomer.into_iter().for_each(|newcomer| self.make_room_for(newcomer, now));
     }

@@ -171,10 +171,20 @@ impl Invoker<'_> {
     }
 }
 
+/// Whether Redis gives this error only before a script's first write. Its charges can then be kept, and
+/// made later.
+fn is_refusal(code: &str) -> bool {
+    matches!(
+        code,
+        "OOM" | "READONLY" | "LOADING" | "BUSY" | "MISCONF" | "NOREPLICAS" | "MASTERDOWN"
+    )
+}
+
 /// The answers that the server's reply holds, or its error for each check.
 pub(super) fn read(node: &Node, reply: RedisResult<Vec<u8>>, groups: &[Group]) -> Reply {
     let unreadable = || Error::unavailable(format!("{node} sent an unreadable reply"));
     let parse = |bytes: Vec<u8>| reply::parse(&bytes, groups).ok_or_else(unreadable);
+    let was_refused = reply.as_ref().is_err_and(|it| it.code().is_some_and(is_refusal));
     match reply.map_err(|cause| node.failed(cause)).and_then(parse) {
         Ok(reply::Output { has_written, answers }) => {
             let answers =
@@ -182,7 +192,8 @@ pub(super) fn read(node: &Node, reply: RedisResult<Vec<u8>>, groups: &[Group]) -
             Reply { answers: answers.collect(), has_written }
         }
         Err(error) => {
-            let failure = Failure::Down(error);
+            let failure =
+                if was_refused { Failure::Unreachable(error) } else { Failure::Down(error) };
             let answers =
                 groups.iter().map(|group| -> Answers { failure.for_each_of(group.steps.len()) });
             Reply { answers: answers.collect(), has_written: false }

@@ -1,18 +1,25 @@
 //! What the fallback has admitted under `carry_over`, and the backend has yet to be charged.
 //!
-//! A counter has one *debt*, however many requests it admitted. A debt counts only the units that the
-//! backend would still hold had it been charged at the time, so it shrinks as a bucket refills and
-//! ends with its window. [`super::write_back`] sends it.
+//! A counter has one *debt*, however many requests it admitted, and [`super::write_back`] sends it.
+//!
+//! Units are *unconfirmed* if the backend may or may not count them. That is so of a debt that is on its
+//! way, and for good if its call fails, or if the fallback admits a request whose own call has failed. They are
+//! never sent again, but the fallback goes on counting them. Otherwise each answer of the backend's would
+//! hand them out anew.
 
 use std::collections::{HashMap, VecDeque};
 
+use quick_cache::unsync::Cache;
+
+use super::fading::Fading;
 use crate::clock::Micros;
 use crate::counter::{Check, Op, OwnedCheck, Status, Ticket};
 use crate::identity::Fingerprint;
-use crate::quota::Algorithm;
 
 /// This many counters can take a refund after their debt has been sent. Past it, the oldest are forgotten.
 const MAX_PAYMENTS: usize = 100_000;
+/// This many counters can have unconfirmed units. Past it, the least used are forgotten.
+const MAX_UNCONFIRMED: usize = 65_536;
 
 type ByCounter<T> = HashMap<Fingerprint, T, foldhash::fast::RandomState>;
 
@@ -23,6 +30,7 @@ pub(super) struct Debts {
     order: VecDeque<Fingerprint>,
     /// Only for the debts that have receipts.
     payments: ByCounter<Payment>,
+    unconfirmed: Option<Cache<Fingerprint, Fading>>,
     /// Whether a task is sending them.
     pub(super) is_attended: bool,
 }
@@ -33,10 +41,7 @@ pub(super) struct Debt {
     pub(super) charge: OwnedCheck,
     /// The time of its first admission. A receipt from before then is not for its units.
     since: Micros,
-    /// From then on nothing is owed.
-    ends: Micros,
-    /// This replica's share of the limit, by which a bucket refills.
-    share: u64,
+    units: Fading,
 }
 
 /// Debts that have been sent, against which a receipt can still be refunded.
@@ -53,22 +58,17 @@ struct Payment {
 
 impl Debt {
     fn owed(&self, now: Micros) -> u64 {
-        let (units, quota) = (self.charge.op.take(), self.charge.limit.quota);
-        let in_time_left = |each_period: u64| {
-            let units = u128::from(self.ends.saturating_sub(now)) * u128::from(each_period);
-            u64::try_from(units.div_ceil(quota.period.into())).unwrap_or(u64::MAX)
-        };
-        match quota.algorithm {
-            _ if now >= self.ends => 0,
-            Algorithm::TokenBucket => units.min(in_time_left(self.share)),
-            // Units fade through the period after their own.
-            Algorithm::SlidingWindow => units.min(in_time_left(units)),
-            _ => units,
-        }
+        self.units.left_at(now)
+    }
+
+    /// Whether it is worth a call even in an overload: over 3% of the share, and over two units, so that a flood
+    /// of new keys has no such debts.
+    pub(super) fn is_large(&self) -> bool {
+        self.units.units > (self.units.share / 32).max(2)
     }
 
     fn set(&mut self, units: u64) {
-        (self.charge.op, self.charge.cost) = (Op::charge(units), units);
+        (self.charge.op, self.charge.cost, self.units.units) = (Op::charge(units), units, units);
     }
 }
 
@@ -77,23 +77,49 @@ impl Debts {
         self.debts.len()
     }
 
-    pub(super) fn owed(&self, counter: Fingerprint, now: Micros) -> u64 {
+    pub(super) fn has_unconfirmed(&self) -> bool {
+        self.unconfirmed.as_ref().is_some_and(|all| !all.is_empty())
+    }
+
+    /// The units that the backend may not count yet: the counter's debt, and its unconfirmed units.
+    pub(super) fn unheard(&mut self, counter: Fingerprint, now: Micros) -> u64 {
+        self.owed(counter, now).saturating_add(self.unconfirmed(counter, now))
+    }
+
+    fn owed(&self, counter: Fingerprint, now: Micros) -> u64 {
         self.debts.get(&counter).map_or(0, |debt| debt.owed(now))
+    }
+
+    fn unconfirmed(&mut self, counter: Fingerprint, now: Micros) -> u64 {
+        let Some(all) = &mut self.unconfirmed else { return 0 };
+        all.remove_if(&counter, |units| units.left_at(now) == 0);
+        all.get(&counter).map_or(0, |units| units.left_at(now))
+    }
+
+    /// Notes what the check took from the fallback after its own call had failed.
+    pub(super) fn add_unconfirmed(&mut self, check: &Check<'_>, local: &Status) {
+        let earlier = self.unconfirmed(check.counter(), local.now);
+        self.set_unconfirmed(check.counter(), Fading::new(earlier, check, local));
+    }
+
+    fn set_unconfirmed(&mut self, counter: Fingerprint, units: Fading) {
+        self.unconfirmed.get_or_insert_with(|| Cache::new(MAX_UNCONFIRMED)).insert(counter, units);
+    }
+
+    /// Forgets up to this many of the counter's unconfirmed units.
+    pub(super) fn drop_unconfirmed(&mut self, counter: Fingerprint, units: u64, now: Micros) {
+        let left = self.unconfirmed(counter, now).saturating_sub(units);
+        let Some(all) = &mut self.unconfirmed else { return };
+        all.get_mut(&counter).into_iter().for_each(|mut it| it.units = left);
+        all.remove_if(&counter, |it| it.units == 0);
     }
 
     /// Adds what the check took from the fallback, whose counter then stood as `local`. Returns false if
     /// `most` counters have debts already.
     pub(super) fn add(&mut self, check: &Check<'_>, local: &Status, most: usize) -> bool {
-        let (counter, quota, now) = (check.counter(), check.quota(), local.now);
+        let (counter, now) = (check.counter(), local.now);
         let owed = self.owed(counter, now);
-        let (units, ends) = match (owed.saturating_add(check.op.take()), local.window()) {
-            // A calendar may be counted in a bucket here, which knows nothing of its window.
-            (units, None) if quota.is_calendar() => (units, quota.window_at(now).end),
-            (units, _) if quota.algorithm == Algorithm::SlidingLog => {
-                (units.min(local.used()), now + quota.period)
-            }
-            (units, _) => (units, now + local.reset_after()),
-        };
+        let units = Fading::new(owed, check, local);
         let earlier = self.debts.get(&counter);
         if earlier.is_none() && self.debts.len() >= most {
             return false;
@@ -103,9 +129,8 @@ impl Debts {
         let wants_receipt =
             check.wants_receipt || earlier.is_some_and(|it| it.charge.wants_receipt);
         let since = earlier.map_or(now, |it| it.since);
-        let charge =
-            Check { wants_receipt, ..Check::new(check.limit, check.key, units, Op::charge(units)) };
-        let debt = Debt { charge: charge.into_owned(), since, ends, share: local.quota.limit };
+        let charge = Check::new(check.limit, check.key, units.units, Op::charge(units.units));
+        let debt = Debt { charge: Check { wants_receipt, ..charge }.into_owned(), since, units };
         self.debts.insert(counter, Box::new(debt));
         true
     }
@@ -146,6 +171,9 @@ impl Debts {
             (self.debts, self.order) = Default::default();
         }
         debt.set(Some(debt.owed(now)).filter(|&owed| owed > 0)?);
+        let mut unconfirmed = debt.units;
+        unconfirmed.units = unconfirmed.units.saturating_add(self.unconfirmed(counter, now));
+        self.set_unconfirmed(counter, unconfirmed);
         if debt.charge.wants_receipt {
             if self.payments.len() >= MAX_PAYMENTS {
                 let middle = self.payments.values().map(|it| u128::from(it.since)).sum::<u128>()
@@ -161,14 +189,16 @@ impl Debts {
             };
             let earlier = self.payments.remove(&counter).filter(|it| now < it.ends);
             self.payments
-                .insert(counter, Payment { ends: debt.ends, ..earlier.unwrap_or_else(new) });
+                .insert(counter, Payment { ends: debt.units.ends, ..earlier.unwrap_or_else(new) });
         }
         Some(debt)
     }
 
     /// The backend has charged the debt. Returns the refund that has come due meanwhile, if any.
-    pub(super) fn paid(&mut self, debt: &Debt, ticket: Ticket) -> Option<Op> {
-        let payment = self.payments.get_mut(&debt.charge.as_check().counter())?;
+    pub(super) fn paid(&mut self, debt: &Debt, ticket: Ticket, now: Micros) -> Option<Op> {
+        let counter = debt.charge.as_check().counter();
+        self.drop_unconfirmed(counter, debt.owed(now), now);
+        let payment = self.payments.get_mut(&counter)?;
         payment.ticket = Some(ticket);
         payment.refundable += debt.charge.op.take();
         payment.take_refund()
@@ -177,6 +207,7 @@ impl Debts {
     /// The debt was never sent after all, so it goes to the back.
     pub(super) fn put_back(&mut self, mut debt: Box<Debt>, now: Micros) {
         let counter = debt.charge.as_check().counter();
+        self.drop_unconfirmed(counter, debt.owed(now), now);
         let refunded =
             self.payments.get_mut(&counter).map_or(0, |it| std::mem::take(&mut it.refund_due));
         let owed = debt.owed(now).saturating_sub(refunded);

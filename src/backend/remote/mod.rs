@@ -4,8 +4,10 @@
 //! rest to a [`Transport`]. The usual transport is the `pipeline`, which sends batches through the backend's driver.
 
 pub(crate) mod answer;
+mod answer_order;
 mod debts;
 mod denial_cache;
+mod fading;
 mod flush;
 mod leases;
 mod lots;
@@ -20,6 +22,7 @@ mod write_back;
 use std::{fmt, sync::Arc, time::Duration};
 
 pub(crate) use answer::{Answer, Answers, Asker, Failure, Pending, Settling};
+pub(crate) use answer_order::{AnswerOrder, QuestionNumber};
 use futures_util::future::BoxFuture;
 pub(crate) use leases::LeasedChecks;
 pub(crate) use lots::Order;
@@ -174,6 +177,10 @@ impl RemoteCounters {
 
     pub(crate) fn useful_concurrency(&self) -> usize {
         self.0.useful_concurrency()
+    }
+
+    pub(crate) fn answer_order(&self) -> &AnswerOrder {
+        &self.0.records().answer_order
     }
 
     pub(crate) fn listeners(&self) -> &RoomListeners {

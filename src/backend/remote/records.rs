@@ -1,5 +1,6 @@
 //! What this process keeps about one backend.
 
+use super::AnswerOrder;
 use super::denial_cache::DenialCache;
 use super::flush::Unflushed;
 use super::leases::Leases;
@@ -15,6 +16,7 @@ pub(crate) struct Records {
     pub(super) leases: Leases,
     pub(super) lots: Lots,
     pub(super) debts: SharedDebts,
+    pub(super) answer_order: AnswerOrder,
     pub(crate) monitor: Monitor,
     pub(crate) listeners: RoomListeners,
 }
@@ -29,6 +31,7 @@ impl Records {
             leases: Leases::default(),
             lots: Lots::default(),
             debts: SharedDebts::default(),
+            answer_order: AnswerOrder::new(),
             monitor,
             listeners: RoomListeners::default(),
         }

@@ -26,12 +26,15 @@ pub(super) struct SharedDebts {
     debts: Mutex<Debts>,
     /// While it is false, no request need take the lock.
     has_any: AtomicBool,
+    has_unconfirmed: AtomicBool,
 }
 
 impl SharedDebts {
     fn with<T>(&self, change: impl FnOnce(&mut Debts) -> T) -> T {
         let mut debts = self.debts.lock().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut debts);
+        // In this order, so that a reader of the other order misses no debt that has just been sent.
+        self.has_unconfirmed.store(debts.has_unconfirmed(), SeqCst);
         self.has_any.store(debts.len() > 0, SeqCst);
         result
     }
@@ -83,11 +86,23 @@ impl RemoteCounters {
         }
     }
 
-    /// What the backend has yet to hear of on the check's counter.
-    pub(crate) fn owed(&self, check: &Check<'_>) -> u64 {
-        let owed =
-            || self.debts().with(|debts| debts.owed(check.counter(), self.clock().steady_now()));
-        if self.debts().has_any.load(SeqCst) { owed() } else { 0 }
+    /// Like [`Self::owe`], for a check whose own call may have run, and so must not be charged again.
+    pub(crate) fn may_owe(&self, check: &Check<'_>, local: &Status) {
+        self.debts().with(|debts| debts.add_unconfirmed(check, local));
+    }
+
+    /// For a counter that is being reset.
+    pub(crate) fn forget_unconfirmed(&self, check: &Check<'_>) {
+        let now = self.clock().steady_now();
+        self.debts().with(|debts| debts.drop_unconfirmed(check.counter(), u64::MAX, now));
+    }
+
+    /// What the fallback has admitted on the check's counter, and the backend may not count yet.
+    pub(crate) fn unheard(&self, check: &Check<'_>) -> u64 {
+        let debts = self.debts();
+        let unheard = || debts.with(|it| it.unheard(check.counter(), self.clock().steady_now()));
+        let has_any = debts.has_any.load(SeqCst) || debts.has_unconfirmed.load(SeqCst);
+        if has_any { unheard() } else { 0 }
     }
 
     /// Sends the debts of these counters at once, so that the request that follows is judged with them.
@@ -165,19 +180,21 @@ impl RemoteCounters {
     ) -> impl Future<Output = Option<Failure>> + use<> {
         let (charge, records) = (debt.charge.as_check(), self.0.records());
         records.denials.outdate(charge.counter());
-        let pending = self.0.decide(&[charge], Asker { asks_again: true, turn });
+        // Behind the requests of an overload it might never land, and the backend would admit its whole
+        // quota as well. A settlement is never shed.
+        let is_settlement = debt.is_large() && self.monitor().is_overloaded();
+        let pending = match is_settlement {
+            true => self.0.settle(charge).left_future(),
+            false => self.0.decide(&[charge], Asker { asks_again: true, turn }).right_future(),
+        };
         let (this, unflushed) = (self.clone(), records.unflushed.guard());
         async move {
             let _until_it_has_ended = unflushed;
             let answer = pending.await.ok().and_then(|mut one| one.pop());
             match answer.unwrap_or_else(|| Err(Failure::unanswered())) {
-                Ok(status) => {
-                    if let Some(refund) =
-                        this.debts().with(|debts| debts.paid(&debt, status.ticket()))
-                    {
-                        drop(this.settle(debt.charge.as_check().with_op(refund)));
-                    }
-                }
+                Ok(status) => this.note_payment(&debt, &status),
+                // The queue of settlements has kept it, or counted it as lost.
+                Err(_) if is_settlement => {}
                 Err(failure) if failure.may_have_run() => {
                     this.monitor().settlements_lost(1, failure.into())
                 }
@@ -188,6 +205,14 @@ impl RemoteCounters {
                 }
             }
             None
+        }
+    }
+
+    fn note_payment(&self, debt: &Debt, status: &Status) {
+        let (charge, now) = (debt.charge.as_check(), self.clock().steady_now());
+        self.answer_order().overtake_all(charge.counter());
+        if let Some(refund) = self.debts().with(|debts| debts.paid(debt, status.ticket(), now)) {
+            drop(self.settle(charge.with_op(refund)));
         }
     }
 

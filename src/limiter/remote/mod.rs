@@ -90,6 +90,7 @@ impl Remote {
         let leased = is_in_flight.then(|| LeasedChecks::new(&self.counters, checks));
         let with_leases = leased.as_ref().map(LeasedChecks::checks);
         let is_turn = asker.turn.is_some();
+        let number = self.counters.answer_order().number_a_question();
         let asked = self.counters.decide(with_leases.as_deref().unwrap_or(checks), asker);
         let answers = observer.time_backend(asked).await;
         drop(with_leases);
@@ -107,7 +108,7 @@ impl Remote {
                 self.give_back(checks, &answers, &mut statuses);
             }
         }
-        fallback.remember(checks, &statuses);
+        fallback.remember(checks, &statuses, number);
         if let Some(leased) = leased {
             leased.decided(&answers, &mut statuses);
             hold_in_fallback(checks, &mut statuses, memory);

@@ -96,11 +96,12 @@ impl Remote {
     fn place(&self, order: Option<Order>) {
         let Some(order) = order else { return };
         let limiter = self.limiter.clone();
+        let number = self.counters.answer_order().number_a_question();
         self.counters.place(order, move |&charge, &status| {
             if let Some(shared) = limiter.upgrade()
                 && let Some(remote) = &shared.remote
             {
-                remote.fallback(&shared.memory).remember(&[charge], &[status]);
+                remote.fallback(&shared.memory).remember(&[charge], &[status], number);
             }
         });
     }

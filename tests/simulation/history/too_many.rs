@@ -20,12 +20,16 @@ const LATE_RESET: Micros = 8 * SECOND;
 enum Budget {
     Backend,
     Fallback(usize),
+    /// Under `carry_over`, all that one replica has admitted either way. Once that is the whole quota its
+    /// fallback admits no more, whichever of its calls failed and in whatever order their answers came.
+    Carried(usize),
 }
 
 #[derive(Clone, Copy)]
 struct Grant<'a> {
     index: usize,
     call: &'a Call,
+    is_by_policy: bool,
     at: Micros,
     window_end: Micros,
     /// The units that had to be free, and those that stayed charged.
@@ -65,7 +69,24 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
                 let what = "it was counted in a window that had ended".into();
                 violations.push(Violation::new(Property::NeverTooMany, index, what));
             }
-            let grant = Grant { index, call, at, window_end, need, kept, plan };
+            let is_by_policy = answer.is_by_policy;
+            let grant = Grant { index, call, is_by_policy, at, window_end, need, kept, plan };
+            // Under the other algorithms, and with lots, the fallback's windows need not be the backend's.
+            let is_in_step = limit.prefetch == 0
+                && matches!(
+                    limit.algorithm,
+                    Algorithm::Bucket | Algorithm::AlignedWindow | Algorithm::Log
+                );
+            if limit.policy == Policy::CarryOver
+                && is_in_step
+                && !history.setup.has_step_in(Span::new(0, call.span.to))
+            {
+                let grant = Grant { plan: history.plan(cost), ..grant };
+                budgets
+                    .entry((cost.counter, Budget::Carried(call.replica)))
+                    .or_default()
+                    .push(grant);
+            }
             budgets.entry((cost.counter, budget)).or_default().push(grant);
         }
     }
@@ -101,7 +122,7 @@ fn check_budget(
     };
     let mut resets: Vec<_> =
         history.calls_on(counter).filter(|it| it.verb == Verb::Reset).map(reset_span).collect();
-    if budget != Budget::Backend {
+    if let Budget::Fallback(_) = budget {
         // Under `carry_over` a fallback admits at most its share between two answers of the backend's,
         // however long ago the first was, and whether or not other replicas are cut off too.
         let may_have_heard = |call: &&Call| {
@@ -132,6 +153,14 @@ fn check_budget(
         let mut earlier = Cow::from(&grants[first..position]);
         if lifetime > 0 {
             earlier = earlier.iter().map(|it| beside_lot(*it, grant, lifetime)).collect();
+        }
+        if let Budget::Carried(_) = budget {
+            if !grant.is_by_policy {
+                continue;
+            }
+            // An answer that its caller has not yet read tells the fallback nothing.
+            let is_heard = |it: &&Grant<'_>| it.is_by_policy || it.call.span.to < grant.at;
+            earlier = earlier.iter().filter(is_heard).copied().collect();
         }
         let used = least_used(history, &limit, &earlier, grant, start, &forgivings);
         if used + grant.need > grant.plan.burst + excess {

@@ -1,11 +1,13 @@
 //! A request on its way through the pipeline, and who is told of its end.
 
+use std::time::Duration;
+
 use tokio::sync::oneshot;
 
 use super::driver::Request;
 use crate::backend::remote::flush::FlushGuard;
 use crate::backend::remote::{Answers, Asker, Failure, Pending, Records, answer};
-use crate::clock::Instant;
+use crate::clock::{self, Instant};
 use crate::counter::{Check, Checks, Op, OwnedCheck};
 
 pub(super) struct Job {
@@ -15,6 +17,8 @@ pub(super) struct Job {
 
 pub(super) struct Caller {
     pub(super) submitted: Instant,
+    /// Up to when a charge has been [aged](Job::age).
+    aged: Instant,
     pub(super) kind: JobKind,
     pub(super) asker: Asker,
     checks: usize,
@@ -80,7 +84,15 @@ impl Job {
         (
             Self {
                 request,
-                caller: Caller { submitted, kind, asker, checks, sender, flush_guard },
+                caller: Caller {
+                    submitted,
+                    aged: submitted,
+                    kind,
+                    asker,
+                    checks,
+                    sender,
+                    flush_guard,
+                },
             },
             pending,
         )
@@ -163,7 +175,22 @@ impl Job {
     }
 
     pub(super) fn unpark(&mut self, records: &Records) {
+        self.age();
         self.caller.flush_guard = Some(records.unflushed.guard());
+    }
+
+    /// Takes a period's limit off a charge for each whole period that it has waited, as the backend would have.
+    /// Otherwise all the charges of a long outage would land as one, and shut out a key that had kept to its
+    /// rate. A calendar may be billed by, and is charged in full.
+    pub(super) fn age(&mut self) {
+        let (check, since) = (&mut self.request[0], &mut self.caller.aged);
+        let quota = check.limit.quota;
+        let periods = clock::micros(since.elapsed()) / quota.period;
+        if check.op.is_charge() && !quota.is_calendar() && periods > 0 {
+            let refilled = periods.saturating_mul(quota.limit);
+            check.op = Op::charge(check.op.take().saturating_sub(refilled));
+            *since += Duration::from_micros(periods * quota.period);
+        }
     }
 
     /// Whether it renews a lease on units that are held.

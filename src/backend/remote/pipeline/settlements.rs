@@ -49,11 +49,13 @@ impl Settlements {
         let more = charge.is_charge().then(|| charge.request[0].as_check())?;
         let (number, settling) = self.last_charges.get(&more.counter())?;
         let job = &mut self.jobs[number.wrapping_sub(self.first_number)];
-        let check = &mut job.request[0];
-        if check.limit.quota != *more.quota() || (settling.is_none() && charge.caller.is_waiting())
+        if job.request[0].limit.quota != *more.quota()
+            || (settling.is_none() && charge.caller.is_waiting())
         {
             return None;
         }
+        job.age();
+        let check = &mut job.request[0];
         check.op = Op::charge(check.op.take().saturating_add(more.op.take()));
         if let (JobKind::Settlement { count, .. }, JobKind::Settlement { count: more, .. }) =
             (&mut job.caller.kind, charge.caller.kind)
