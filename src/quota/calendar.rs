@@ -74,7 +74,11 @@ impl Quota {
     /// How far a window that opens after the exact end may be lengthened, once the next exact end is
     /// known. Months differ by three days at most, and summer time adds to that.
     pub(crate) fn doubt(&self) -> Micros {
-        if self.exact_end().is_some() && self.period.is_multiple_of(MONTH) { 4 * DAY } else { 0 }
+        if self.exact_end().is_some() { self.doubt_under_any_anchor() } else { 0 }
+    }
+
+    pub(crate) fn doubt_under_any_anchor(&self) -> Micros {
+        if self.is_calendar() && self.period.is_multiple_of(MONTH) { 4 * DAY } else { 0 }
     }
 
     /// The calendar's window that holds `at`.

@@ -145,10 +145,12 @@ impl Storage {
         }))
     }
 
+    /// A slot does not keep its quota's anchor, so every month is kept for as long as one that may yet be
+    /// lengthened.
     pub(super) fn has_expired(&mut self, slot: &Slot, now: Now) -> bool {
-        with_usage_type!(self.algorithm(slot), U => {
-            self.inspect::<U, _>(slot, |counter, quota| counter.has_expired(quota, now.under(quota)))
-        })
+        with_usage_type!(self.algorithm(slot), U => self.inspect::<U, _>(slot, |counter, quota| {
+            counter.has_expired(quota, now.under(quota).saturating_sub(quota.doubt_under_any_anchor()))
+        }))
     }
 
     /// Drops every log's expired entries, and returns how many logs it looked at.

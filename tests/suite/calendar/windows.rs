@@ -151,3 +151,16 @@ fn each_customer_has_an_anchor_within_the_cap_on_keys() {
     }
     assert_eq!(limiter.health().keys_in_memory(), 100);
 }
+
+#[test]
+fn other_traffic_does_not_sweep_away_a_month_that_is_yet_to_be_lengthened() {
+    let clock = ManualClock::new();
+    let limiter = Limiter::new(MemoryBackend::new().clock(clock.clone()).max_keys(100));
+    let until = |date| Limit::new("limit", quota(&format!("1/month until {date}"))).unwrap();
+    let is_admitted = |date, key: u32| limiter.check_sync(&until(date), key).unwrap().is_admitted();
+    clock.set(utc("2030-03-01"));
+    assert!(is_admitted("2030-02-28", 0));
+    clock.set(utc("2030-03-30"));
+    assert!((1..50).all(|key| is_admitted("2030-03-31", key)));
+    assert!(!is_admitted("2030-03-31", 0));
+}
