@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tower_quota::{Charge, Limiter, RedisBackend};
 
-use crate::load::{Distant, SLOW_DEADLINE, SLOWER, fallbacks, offer};
-use crate::support::{Cluster, Port, Relay, Server, limit, named, seconds};
+use crate::load::{Distant, SLOW_DEADLINE, SLOWER, fallbacks, offer, until_it_decides_all};
+use crate::support::{Cluster, PATIENCE, Port, Relay, Server, limit, named, seconds};
 
 fn rules(count: usize) -> impl Fn(u32) -> Vec<Charge> {
     let limits: Vec<_> = (0..count).map(|rule| named(&format!("rule-{rule}"), "9/h")).collect();
@@ -16,7 +16,7 @@ fn rules(count: usize) -> impl Fn(u32) -> Vec<Charge> {
 async fn redis_decides_all_at_a_distance() {
     let case = async |millis, count, per_second| {
         let redis = Distant::at(Duration::from_millis(millis) * SLOWER);
-        let limiter = redis.slow_limiter().await;
+        let limiter = Limiter::new(redis.backend().deadline(PATIENCE).connect().await.unwrap());
         let decisions = offer(&limiter, per_second / SLOWER, seconds(3.0), rules(count)).await;
         assert_eq!(fallbacks(&decisions), 0, "{millis} ms away");
         assert_eq!(redis.server.keys().len(), decisions.len() * count);
@@ -28,7 +28,7 @@ async fn redis_decides_all_at_a_distance() {
 async fn the_default_settings_serve_at_a_distance() {
     let redis = Distant::at(seconds(0.02));
     let limiter = Limiter::new(redis.backend().connect().await.unwrap());
-    assert_eq!(fallbacks(&offer(&limiter, 200, seconds(0.5), rules(4)).await), 0);
+    until_it_decides_all(&limiter, 100, rules(4)).await;
 }
 
 #[tokio::test]
@@ -36,7 +36,7 @@ async fn a_redis_that_moves_further_away_is_followed() {
     let redis = Distant::at(Duration::ZERO);
     let limiter = redis.slow_limiter().await;
     redis.relay.set_round_trip(SLOW_DEADLINE * 2 / 5);
-    assert_eq!(fallbacks(&offer(&limiter, 100, seconds(3.0), rules(1)).await), 0);
+    until_it_decides_all(&limiter, 100, rules(1)).await;
 }
 
 #[tokio::test]

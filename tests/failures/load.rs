@@ -6,11 +6,11 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tower_quota::{Charge, Decision, Limiter, RedisBackend, RedisBuilder};
 
-use crate::support::{Port, Relay, Server};
+use crate::support::{Port, Relay, Server, until};
 
-/// The tests that need Redis's every answer in time run this many times slower than their case:
-/// the deadline and the distance are multiplied, and the rate divided. As much is then in flight, and a
-/// busy machine fails none. `scripts/bench` runs the cases as they are.
+/// The tests in which the deadline plays a part run this many times slower than their case: the deadline
+/// and the distance are multiplied, and the rate divided. The simulator and `scripts/bench` run the cases as
+/// they are.
 pub(crate) const SLOWER: u32 = 5;
 pub(crate) const SLOW_DEADLINE: Duration = Duration::from_millis(200 * SLOWER as u64);
 
@@ -53,6 +53,22 @@ pub(crate) async fn offer(
     let mut decisions = requests.join_all().await;
     decisions.sort_by_key(|(number, _)| *number);
     decisions.into_iter().map(|(_, decision)| decision).collect()
+}
+
+/// Waits for a second in which the backend decides every request. A busy machine can spoil any one second.
+pub(crate) async fn until_it_decides_all(
+    limiter: &Limiter,
+    per_second: u32,
+    request: impl Fn(u32) -> Vec<Charge>,
+) {
+    let mut first = 0;
+    until("the backend decides every request", async || {
+        first += per_second;
+        let decisions =
+            offer(limiter, per_second, Duration::from_secs(1), |it| request(first + it));
+        fallbacks(&decisions.await) == 0
+    })
+    .await;
 }
 
 pub(crate) fn fallbacks(decisions: &[Decision]) -> usize {

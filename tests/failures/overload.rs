@@ -6,7 +6,7 @@ use futures_util::{FutureExt, future::join_all};
 use tower_quota::{Charge, Limiter, OnFailure};
 
 use crate::drill::DEADLINE;
-use crate::load::{Distant, fallbacks, offer};
+use crate::load::{Distant, fallbacks, offer, until_it_decides_all};
 use crate::support::{Logs, PATIENCE, Server, limit, named, seconds, until};
 
 /// A check on a key of its own is about 110 bytes, so this is some 450 of them a second.
@@ -50,10 +50,9 @@ async fn other_clients_are_back_on_redis_when_a_burst_ends_though_a_flood_goes_o
         let burst =
             offer(&limiter, 1_500, seconds(1.5), |key| vec![Charge::new(&limit, key)]).await;
         assert!(fallbacks(&burst) > 0, "the burst is an overload");
-        offer(&limiter, 50, seconds(1.5), |key| vec![Charge::new(&others, key)]).await
+        until_it_decides_all(&limiter, 50, |key| vec![Charge::new(&others, key)]).await;
     };
-    let (flood, others) = tokio::join!(flood, burst_then_others);
-    assert_eq!(fallbacks(&others), 0);
+    let (flood, ()) = tokio::join!(flood, burst_then_others);
     assert!(!flood.iter().any(|decision| decision.is_admitted()));
 }
 

@@ -99,6 +99,38 @@ fn at_five_times_its_capacity_a_slow_store_decides_most_of_what_it_can() {
 }
 
 #[test]
+fn a_distant_backend_decides_everything_within_the_default_deadline() {
+    for (backend, millis, per_second) in
+        [(PIPELINED, 20, 4_000), (PIPELINED, 150, 100), (Backend::Serial, 60, 1_000)]
+    {
+        let site = Site { backend, round_trip: millis * MS, check_time: 10, deadline: 200 * MS };
+        site.run(async |limiter, limit| {
+            until_it_is_connected(&limiter, &limit).await;
+            assert_eq!(
+                decided(&offer(&limiter, &limit, per_second, 1).await),
+                per_second,
+                "{millis} ms"
+            );
+        });
+    }
+}
+
+async fn until_it_is_connected(limiter: &Limiter, limit: &Limit) {
+    while limiter.usage(limit, KEY).await.is_err() {
+        sleep_until(now() + 100 * MS).await;
+    }
+}
+
+#[test]
+fn nothing_is_shed_once_a_burst_has_ended() {
+    let site = Site { backend: PIPELINED, round_trip: MS, check_time: 2 * MS, deadline: SECOND };
+    site.run(async |limiter, limit| {
+        assert!(decided(&offer(&limiter, &limit, 1_500, 2).await) < 3_000);
+        assert_eq!(decided(&offer(&limiter, &limit, 50, 2).await), 100);
+    });
+}
+
+#[test]
 fn one_caller_with_many_charges_fills_the_distance() {
     let site =
         Site { backend: PIPELINED, round_trip: 500 * MS, check_time: 0, deadline: 30 * SECOND };

@@ -10,8 +10,8 @@ use sqlx::{Connection, Executor, PgConnection};
 use tower_quota::{Charge, Limiter, PostgresBackend, PostgresBuilder};
 use traffic::Traffic;
 
-use crate::load::{SLOW_DEADLINE, SLOWER, fallbacks, offer};
-use crate::support::{Example, PgBouncer, Port, Postgres, Relay};
+use crate::load::{SLOWER, fallbacks, offer};
+use crate::support::{Example, PATIENCE, PgBouncer, Port, Postgres, Relay};
 use crate::support::{limit, named, patient_on, postgres_url, seconds, until};
 
 struct Site {
@@ -181,7 +181,7 @@ async fn a_distant_server_decides_everything() {
     let relay = Relay::start(Port::free(), Postgres::shared().port.number);
     relay.set_round_trip(Duration::from_millis(20) * SLOWER);
     let backend = PostgresBackend::builder(postgres_url(&relay.port)).prefix("distant");
-    let limiter = Limiter::new(backend.deadline(SLOW_DEADLINE).connect().await.unwrap());
+    let limiter = Limiter::new(backend.deadline(PATIENCE).connect().await.unwrap());
     let (each, all) = (named("each", "9/day"), named("all", "300/day"));
     let request = |number| vec![Charge::new(&each, number), Charge::new(&all, 0)];
     let decisions = offer(&limiter, 1_000 / SLOWER, seconds(3.0), request).await;

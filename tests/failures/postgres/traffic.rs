@@ -52,7 +52,7 @@ impl Traffic {
 
     pub(super) async fn run_on_postgres(&self) {
         self.pass(|record| record.on_postgres, 60).await;
-        assert!(!self.limiter.health().is_degraded());
+        until("it is well", async || !self.limiter.health().is_degraded()).await;
     }
 
     pub(super) fn has_fallen_back(&self) -> bool {
