@@ -84,7 +84,9 @@ impl Limit {
     /// forgiven without this.
     ///
     /// Do not use it where callers share a counter at different rates, since the slower would erase what the
-    /// faster has used. A plan that differs only in its burst is not forgiven.
+    /// faster has used. A request from before an upgrade is such a caller, if it waits or is charged
+    /// [afterwards](crate::Charge::afterwards). A plan that differs only in its burst is not forgiven. A sliding window
+    /// cannot tell a debt from a larger plan's use, and so keeps no debt.
     ///
     /// ```
     /// # use std::time::Duration;

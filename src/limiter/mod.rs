@@ -59,7 +59,7 @@ use crate::settings::{Declaration, Tuner};
 /// | [`charge`](Self::charge) | even past the limit | | | | The charge is kept, and sent later |
 /// | [`peek`](Self::peek), [`peek_all`](Self::peek_all) | | | | | The policy answers |
 /// | [`usage`](Self::usage) | | | | | An error |
-/// | [`pause`](Self::pause), [`reset`](Self::reset) | | | | | An error, though this replica's fallback obeys |
+/// | [`pause`](Self::pause), [`reset`](Self::reset) | | | | | An error, though a policy that limits locally obeys |
 /// | [`unblock`](Self::unblock) | | | | | An error |
 ///
 /// To operate a limiter, there are [`apply`](Self::apply), [`top_keys`](Self::top_keys),

@@ -88,13 +88,22 @@ impl Limiter {
         }
     }
 
-    /// For a limit that was resolved some time ago. If its key has been raised since, forgiving the excess
-    /// over the old quota would erase what the key has used under the new one.
-    pub(super) fn stop_forgiving_if_raised(&self, limit: &mut Limit, key: &Key) {
-        if !limit.forgiveness.is_none()
-            && self.tuned(limit, key).is_some_and(|now| now.quota.capacity > limit.quota.capacity)
-        {
+    /// Brings a receipt's limit up to date, for a further charge.
+    ///
+    /// | The key has since been | Under the old limit, the charge would |
+    /// |---|---|
+    /// | Raised | Forgive what the key has used under the larger quota |
+    /// | Lowered | Refill the key's bucket at the old rate |
+    ///
+    /// After an override has ended, the old limit stays. The charge is then known for the override's, and forgiven.
+    pub(super) fn retune(&self, limit: &mut Limit, key: &Key) {
+        let Resolved::Changed(now) = self.resolve(limit, key) else { return };
+        if now.quota.capacity > limit.quota.capacity {
             limit.forgiveness = Forgiveness::NONE;
+        }
+        let is_lowered = (1..limit.quota.limit).contains(&now.quota.limit);
+        if is_lowered && now.quota.counts_with(&limit.quota) && now.forgiveness.is_none() {
+            limit.quota = now.quota;
         }
     }
 

@@ -11,6 +11,9 @@
 mod question;
 mod queue;
 mod queues;
+#[cfg(test)]
+#[path = "../../../tests/unit/waiting.rs"]
+mod tests;
 mod tuned;
 mod turns;
 mod waiter;
@@ -102,7 +105,8 @@ impl Limiter {
         self.admission(&tuned.checks(&options), &statuses, waited)
     }
 
-    /// Refuses a key for `duration` (366 days at most), whatever its quota, on every replica.
+    /// Refuses a key for `duration` (366 days at most), whatever its quota has left, on every replica.
+    /// A plan with another period or algorithm is another counter, which is not paused.
     ///
     /// Of several pauses the latest end wins. No refund lifts one, though a [`reset`](Self::reset)
     /// does. A caller that may wait that long waits it out.
@@ -141,7 +145,10 @@ impl Limiter {
         duration: Duration,
     ) -> Result<(), Error> {
         let key = key.into();
-        self.pause_counter(&self.tuned_or_lifted(limit, &key).0, &key, duration).await
+        // A ban drops the lockout, but a receipt from before the ban could still lift this pause as one.
+        let limit =
+            Limit { lockout: limit.lockout, ..self.tuned_or_lifted(limit, &key).0.into_owned() };
+        self.pause_counter(&limit, &key, duration).await
     }
 
     /// For a limit that is under the settings already.

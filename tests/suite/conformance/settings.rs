@@ -104,12 +104,42 @@ on_every_backend! {
             let raised = format!("10000/day {}", limit.quota().algorithm());
             for again in [rig.raised(&raised, None), Settings::default().quota("limit", quota(&raised))] {
                 rig.apply(rig.raised(&raised, None)).limiter.reset(&limit, KEY).await.unwrap();
-                let receipt = rig.apply(Settings::default()).reserve(&limit, 1).await;
+                let stream = [Charge::new(&limit, KEY).afterwards()];
+                let admission = rig.apply(Settings::default()).limiter.reserve(stream).await.unwrap();
                 rig.apply(again).spend(&limit, 9_000).await;
-                receipt.settle(5).await.unwrap();
+                admission.take_receipt("limit").unwrap().settle(5).await.unwrap();
                 assert_eq!(rig.used(&limit).await, 9_005, "{raised}");
             }
         }
+    }
+
+    async fn a_stream_from_before_an_upgrade_erases_nothing_of_the_new_plan(rig) {
+        for algorithm in ["token-bucket", "sliding-window"] {
+            let free = limit(&format!("1000/day {algorithm}")).forgive_larger_plans();
+            let paid = free.clone().with_quota(quota(&format!("100000/day {algorithm}")));
+            let receipt = rig.reserve(&free, 10).await;
+            rig.spend(&paid, 90_000).await;
+            receipt.settle(11).await.unwrap();
+            assert_eq!(rig.used(&paid).await, 90_011, "{algorithm}");
+        }
+    }
+
+    async fn a_stream_from_before_a_throttle_refills_nothing_at_the_old_rate(rig) {
+        let limit = limit("6000/minute");
+        let receipt = rig.reserve(&limit, 1).await;
+        assert_eq!(rig.apply(rig.raised("60/minute", None)).admitted(&limit, 60).await, 59);
+        rig.at(3.0);
+        receipt.settle(2).await.unwrap();
+        assert_eq!(rig.at(4.0).admitted(&limit, 60).await, 3);
+    }
+
+    async fn no_refund_lifts_a_pause_that_began_under_a_ban(rig) {
+        let limit = limit("9/day").lockout(seconds(60.0));
+        let receipt = rig.reserve(&limit, 1).await;
+        rig.apply(rig.raised("0/day", None)).limiter.pause(&limit, KEY, seconds(900.0)).await.unwrap();
+        rig.apply(Settings::default());
+        receipt.cancel().await.unwrap();
+        assert_eq!(rig.wait(&limit, 1).await, seconds(900.0));
     }
 
     async fn a_refund_from_under_the_override_frees_nothing_of_the_plan(rig) {
