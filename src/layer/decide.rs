@@ -159,12 +159,11 @@ impl Answered<'_> {
     /// Hands the receipts to the handler, and to the rules that count by the response.
     #[inline(never)]
     fn issue_receipts(self, config: &Config, request: &mut Parts) -> Option<Box<Counting>> {
-        let outer = request.extensions.get::<Admission>().cloned();
         let admission =
-            Admission::new(&config.limiter, self.checks, self.statuses, self.waited, outer, None);
+            Admission::new(&config.limiter, self.checks, self.statuses, self.waited, None);
         let rules = self.matched.of(self.rules);
         if rules.clone().any(|rule| rule.options.has_receipt) {
-            request.extensions.insert(admission.clone());
+            admission.take_the_place_of(request.extensions.insert(admission.clone()));
         }
         let by_response = rules.enumerate().filter(|(_, rule)| rule.options.count.needs_response());
         let counted: Vec<_> = by_response.map(|(index, rule)| Counted::new(index, rule)).collect();

@@ -1,6 +1,6 @@
 //! An admitted decision with its receipts.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::unkept::Watch;
 use super::{Hold, Limiter, Meter, Receipt};
@@ -38,8 +38,8 @@ struct Shared {
     decision: Decision,
     /// In the order of the outcomes.
     receipts: Mutex<Vec<Option<Receipt>>>,
-    /// That of a layer further out, which this one replaced in the request's extensions.
-    outer: Option<Admission>,
+    /// That of another layer, which this one replaced in the request's or the response's extensions.
+    replaced: OnceLock<Admission>,
     _hold: Option<Hold>,
 }
 
@@ -50,7 +50,6 @@ impl Admission {
         checks: &[Check<'_>],
         statuses: &[Status],
         waited: Micros,
-        outer: Option<Self>,
         hold: Option<Hold>,
     ) -> Self {
         let issue = |(check, status)| Receipt::new(limiter, check, status);
@@ -58,7 +57,7 @@ impl Admission {
         Self(Arc::new(Shared {
             decision: limiter.decision(checks, statuses, waited),
             receipts,
-            outer,
+            replaced: OnceLock::new(),
             _watch: hold.as_ref().and_then(|_| limiter.0.mistakes.unkept.watch(checks)),
             _hold: hold,
         }))
@@ -68,8 +67,15 @@ impl Admission {
     #[cfg(feature = "axum")]
     pub(crate) fn unlimited() -> Self {
         let decision = Decision::empty(crate::clock::since_epoch(std::time::SystemTime::now()));
-        let receipts = Mutex::default();
-        Self(Arc::new(Shared { decision, receipts, outer: None, _watch: None, _hold: None }))
+        let (receipts, replaced) = Default::default();
+        Self(Arc::new(Shared { decision, receipts, replaced, _watch: None, _hold: None }))
+    }
+
+    /// Keeps the receipts of another layer's admission within reach.
+    pub(crate) fn take_the_place_of(&self, replaced: Option<Self>) {
+        if let Some(replaced) = replaced {
+            self.0.replaced.get_or_init(|| replaced);
+        }
     }
 
     /// The decision that admitted the request.
@@ -78,7 +84,7 @@ impl Admission {
     }
 
     /// Takes the receipt of the limit of this name. If several charges have the name, each call
-    /// takes the next. The receipts of layers further out are found too.
+    /// takes the next. The receipts of the other layers around a request are found too.
     ///
     /// `None` if it was taken already, or if the limit charged nothing: it did not apply, its cost
     /// was 0 and not an estimate, its quota is in flight, or it is a shadow that would have denied.
@@ -146,7 +152,7 @@ impl Admission {
         let mut named =
             outcomes.filter(|(_, outcome)| outcome.name() == name && is_wanted(outcome));
         let own = named.find_map(|(index, _)| self.take_receipt_at(index));
-        own.or_else(|| self.0.outer.as_ref()?.take_named(name, is_wanted))
+        own.or_else(|| self.0.replaced.get()?.take_named(name, is_wanted))
     }
 
     pub(crate) fn take_receipt_at(&self, index: usize) -> Option<Receipt> {

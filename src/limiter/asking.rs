@@ -116,7 +116,7 @@ impl Limiter {
         waited: Micros,
     ) -> Result<Admission, Denial> {
         let hold = self.conclude(checks, statuses, waited)?;
-        Ok(Admission::new(self, checks, statuses, waited, None, hold))
+        Ok(Admission::new(self, checks, statuses, waited, hold))
     }
 
     /// Resets or pauses a counter, on the backend and in the fallback.

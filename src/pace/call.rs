@@ -109,7 +109,7 @@ impl PacedCall {
             extensions.insert(hold.and(inner_hold));
         }
         if self.limits.iter().any(|(_, limit)| limit.has_receipt) {
-            extensions.insert(self.admission);
+            self.admission.take_the_place_of(extensions.insert(self.admission.clone()));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::request::Parts;
 
 use super::{BoxError, PaceLayer, PacedCall};
-use crate::clock::Micros;
+use crate::clock::{MILLISECOND, Micros};
 use crate::counter::{self, Check, Status};
 use crate::decision::Denial;
 use crate::identity::Key;
@@ -13,6 +13,10 @@ use crate::layer::Applied;
 use crate::limit::Charge;
 use crate::limiter::{self, Admission, Client, Tuned, WaitOptions, Waited};
 use crate::response;
+
+/// How often a call looks whether the backend has stored a pause. It can then join the queue, where a reset
+/// or new settings wake it.
+const LOOK_AGAIN: Micros = 100 * MILLISECOND;
 
 pub(super) struct Turn {
     layer: Arc<PaceLayer>,
@@ -61,8 +65,9 @@ impl Turn {
                     break (tuned, paused);
                 };
                 client.inspect(|client| client.release());
-                limiter.clock().sleep_until(limiter.clock().steady_now() + length).await;
-                waited += length;
+                let began = limiter.clock().steady_now();
+                limiter.clock().sleep_until(began + length.min(LOOK_AGAIN)).await;
+                waited += length.min(limiter.clock().steady_now().saturating_sub(began));
                 continue;
             }
             let Waited { tuned, statuses, waited: queued } =
@@ -78,7 +83,7 @@ impl Turn {
         };
         let checks = tuned.checks(&self.wait_options(waited));
         let hold = limiter.conclude(&checks, &statuses, waited).map_err(|it| self.explain(it))?;
-        let admission = Admission::new(limiter, &checks, &statuses, waited, None, None);
+        let admission = Admission::new(limiter, &checks, &statuses, waited, None);
         let limits = checks.iter().map(|check| check.into_owned()).zip(tuned.kept(self.limits));
         Ok(PacedCall::new(self.layer, limits.collect(), admission, hold))
     }

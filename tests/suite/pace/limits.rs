@@ -55,6 +55,24 @@ fn an_estimate_is_corrected_from_the_response_and_refunded_after_a_failure() {
 }
 
 #[test]
+fn the_receipts_of_an_inner_layer_reach_the_caller_too() {
+    let (pace, limiter, _) = start("9/day");
+    let monthly = named("monthly", "9000/month");
+    let inner = pace.clone().rules([estimate().metered()]).unwrap();
+    let outer =
+        pace.rules([Rule::from_limit(monthly.clone(), key::constant("all")).metered()]).unwrap();
+    let response = exchange(&inner, get("http://a/"), reply(200, &[])).unwrap();
+    let response = exchange(&outer, get("http://a/"), response).unwrap();
+    response
+        .extensions()
+        .get::<Admission>()
+        .unwrap()
+        .take_joint_meter(["tokens", "monthly"])
+        .add(700);
+    assert_eq!([used(&limiter, &tokens(), "all"), used(&limiter, &monthly, "all")], [700; 2]);
+}
+
+#[test]
 fn a_rule_can_count_by_the_response() {
     let (pace, limiter, _) = start("9/day");
     let pace = pace.rules([estimate().count(Count::failures().afterwards())]).unwrap();

@@ -117,6 +117,19 @@ fn a_pause_that_was_not_stored_is_waited_out_all_the_same() {
 }
 
 #[test]
+fn a_call_that_waits_out_such_a_pause_follows_the_settings() {
+    let mut faulty = Faulty::new("100/s");
+    let limiter = Limiter::new(faulty.backend.clone());
+    faulty.pace = PaceLayer::new(limiter.clone(), limit("100/s"));
+    faulty.lose_a_pause("30");
+    let mut next = Box::pin(faulty.pace.admit(Request::get("http://a/")));
+    assert!((&mut next).now_or_never().is_none());
+    limiter.apply(&tower_quota::Settings::default().mode("limit", tower_quota::Mode::Off)).unwrap();
+    faulty.clock.advance(seconds(0.1));
+    assert!(next.now_or_never().expect("it still waits").is_ok());
+}
+
+#[test]
 fn a_long_pause_that_was_not_stored_refuses_only_its_own_key() {
     let faulty = Faulty::new("100/s");
     faulty.lose_a_pause("300");
