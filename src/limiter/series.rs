@@ -50,8 +50,8 @@ impl Series {
             let label = match status {
                 Status { fits: true, .. } if admitted => "admitted",
                 Status { fits: true, .. } => "denied_by_other",
-                Status { origin: Origin::Uncounted, .. } => "unavailable",
                 Status { is_shadow: true, .. } => "would_deny",
+                Status { origin: Origin::Uncounted, .. } => "unavailable",
                 _ => "denied",
             };
             self.increment(&check.limit.name, Event::Decision(label));

@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 
+use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::lists::{Listed, Lists};
-use super::{HeaderStyle, digits, number, retry_seconds};
+use super::{HeaderStyle, digits, grpc, number, retry_seconds};
 use crate::clock::{Micros, SECOND};
 use crate::counter::{Status, Verdict};
 use crate::identity::Name;
@@ -111,7 +112,11 @@ impl QuotaHeaders {
             let [_, remaining, reset] = &names;
             let theirs =
                 has(headers, remaining).then(|| read_number(&headers[remaining])).flatten();
-            if theirs.is_none_or(|theirs| theirs > self.nearest.remaining && !is_refusal) {
+            // An inner layer's refusal has another status in gRPC, or if its hook chose one.
+            let names_a_wait = || has(headers, &RETRY_AFTER) || has(headers, &grpc::PUSHBACK);
+            let is_less_binding =
+                |theirs| theirs > self.nearest.remaining && !is_refusal && !names_a_wait();
+            if theirs.is_none_or(is_less_binding) {
                 if !self.has_reset {
                     headers.remove(reset);
                 }

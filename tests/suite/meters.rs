@@ -26,6 +26,7 @@ fn metrics_count_by_limit_and_outcome_and_never_by_key() {
         check(&[Charge::new(&limits[1], 1)]);
         check(&[Charge::new(&limits[1], 2)]);
         check(&[Charge::new(&limits[0].clone().on_failure(OnFailure::reject()), 1)]);
+        check(&[Charge::new(&limits[2].clone().on_failure(OnFailure::reject()), 1)]);
     });
 
     let mut found = BTreeMap::new();
@@ -43,11 +44,12 @@ fn metrics_count_by_limit_and_outcome_and_never_by_key() {
         ("tower_quota_decisions_total limit=narrow outcome=admitted", 1),
         ("tower_quota_decisions_total limit=narrow outcome=denied", 1),
         ("tower_quota_decisions_total limit=narrow outcome=unavailable", 1),
-        ("tower_quota_decisions_total limit=trial outcome=would_deny", 2),
+        ("tower_quota_decisions_total limit=trial outcome=would_deny", 3),
         ("tower_quota_decisions_total limit=wide outcome=admitted", 3),
         ("tower_quota_decisions_total limit=wide outcome=denied_by_other", 1),
         ("tower_quota_evictions_total", 1),
         ("tower_quota_fallbacks_total limit=narrow", 1),
+        ("tower_quota_fallbacks_total limit=trial", 1),
         ("tower_quota_fallbacks_total limit=wide", 2),
         ("tower_quota_used_ratio limit=narrow", 2),
         ("tower_quota_used_ratio limit=trial", 2),

@@ -118,6 +118,21 @@ async fn nested_layers_describe_whichever_has_less_left() {
 }
 
 #[tokio::test]
+async fn an_inner_refusal_keeps_its_headers_whatever_its_status() {
+    for content_type in ["application/grpc", "text/plain"] {
+        let forbidden = |_: &_| http::Response::builder().status(403).body(String::new()).unwrap();
+        let inner = builder()
+            .rule(global("rule", "100/hour").cost_from(|_| 60))
+            .refusal_response(forbidden);
+        let service = relative("5/s").layer(inner.build().unwrap().layer(status_service()));
+        let call =
+            || service.clone().oneshot(super::request("/", &[("content-type", content_type)]));
+        call().await.unwrap();
+        assert_eq!(call().await.unwrap().headers()[X[1]], "40", "{content_type}");
+    }
+}
+
+#[tokio::test]
 async fn single_values_come_from_one_source() {
     for (relayed, expected) in [
         (["", "4000", ""], ["5", "4", "12"]),
