@@ -90,11 +90,6 @@ impl Framed {
         })
     }
 
-    /// Whether the first part is from this source.
-    pub(crate) fn starts_with(&self, source: Source) -> bool {
-        self.0.first() == Some(&(source as u8))
-    }
-
     pub(crate) fn id(&self) -> KeyId {
         let mut id = [0; 16];
         id.copy_from_slice(&Sha256::digest(&self.0)[..16]);

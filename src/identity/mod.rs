@@ -5,6 +5,7 @@ mod framed;
 mod key;
 mod key_or_id;
 mod name;
+mod shape;
 mod text;
 
 pub(crate) use fingerprint::{Fingerprint, secret_seed};
@@ -14,3 +15,4 @@ pub(crate) use key::DEFAULT_IPV6_PREFIX;
 pub use key::Key;
 pub use key_or_id::KeyOrId;
 pub(crate) use name::Name;
+pub(crate) use shape::Shape;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{Extractor, Proxies};
-use crate::identity::{DEFAULT_IPV6_PREFIX, Key, Source};
+use crate::identity::{DEFAULT_IPV6_PREFIX, Key, Shape};
 
 /// The IPv6 block that one provider usually holds.
 const PROVIDER_PREFIX: u8 = 32;
@@ -51,8 +51,7 @@ pub fn client_network(proxies: Proxies, ipv6_prefix: u8) -> Extractor {
     }
     let key_of = move |address| Key::network(address, ipv6_prefix);
     let needs_peer = proxies.needs_peer();
-    let (settings, has_own_peer) =
-        (format!("{proxies} /{ipv6_prefix}"), proxies.peer_source.is_some());
+    let (settings, has_own_peer) = (proxies.to_string(), proxies.peer_source.is_some());
     let extractor = if proxies.trusts_any() {
         Extractor::new(move |request| Ok(proxies.client(request)?.map(|it| key_of(it.address))))
     } else {
@@ -65,7 +64,7 @@ pub fn client_network(proxies: Proxies, ipv6_prefix: u8) -> Extractor {
             Ok(())
         })
     };
-    let mut extractor = extractor.built_in(Source::Address, &settings);
+    let mut extractor = extractor.built_in(Shape::Address { ipv6_prefix }, &settings);
     extractor.recipe.take_if(|_| has_own_peer);
     if needs_peer { extractor.never_missing() } else { extractor }
 }

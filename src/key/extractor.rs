@@ -6,7 +6,7 @@ use http::request::Parts;
 
 use super::NoPeer;
 use crate::error::Error;
-use crate::identity::{Key, Source};
+use crate::identity::{Key, Shape};
 
 /// Fills the empty cell, if the request has a key. A key is too large to return cheaply.
 type Extract = dyn Fn(&Parts, &OnceCell<Key>) -> Result<(), NoPeer> + Send + Sync;
@@ -23,8 +23,7 @@ pub struct Extractor {
     may_be_missing: bool,
     /// For each header or parameter that it reads, whether a request gives that more than once.
     repeats: Vec<Arc<IsRepeated>>,
-    /// Where its keys can come from. `None` if the application's own code makes them.
-    pub(crate) sources: Option<Vec<Source>>,
+    pub(crate) shape: Shape,
     /// All that decides its keys, as text. `None` if the application's own code has a part in that.
     pub(super) recipe: Option<String>,
 }
@@ -47,7 +46,7 @@ impl Extractor {
             fault: None,
             may_be_missing: true,
             repeats: Vec::new(),
-            sources: None,
+            shape: Shape::Any,
             recipe: None,
         }
     }
@@ -66,13 +65,9 @@ impl Extractor {
         self.repeats.iter().any(|is_repeated| is_repeated(request))
     }
 
-    /// For an extractor whose keys depend only on their source and on these settings.
-    pub(super) fn built_in(self, source: Source, settings: &str) -> Self {
-        Self {
-            sources: Some(vec![source]),
-            recipe: Some(format!("{source:?} {settings:?}")),
-            ..self
-        }
+    /// For an extractor whose keys depend only on their shape and on these settings.
+    pub(super) fn built_in(self, shape: Shape, settings: &str) -> Self {
+        Self { recipe: Some(format!("{shape:?} {settings:?}")), shape, ..self }
     }
 
     /// True only if both give the same key for every request.
@@ -83,12 +78,6 @@ impl Extractor {
 
     fn joint_recipe(&self, word: &str, other: &Self) -> Option<String> {
         Some(format!("({} {word} {})", self.recipe.as_ref()?, other.recipe.as_ref()?))
-    }
-
-    /// False only if no request could have this key.
-    pub(crate) fn may_give(&self, key: &Key) -> bool {
-        let is_from = |&source: &Source| key.framed().starts_with(source);
-        self.sources.as_ref().is_none_or(|sources| sources.iter().any(is_from))
     }
 
     pub(super) fn invalid(fault: Error) -> Self {
@@ -118,14 +107,14 @@ impl Extractor {
                  one that can be missing first, as in account.or(key::peer_ip())"
             );
         }
-        let sources = self.sources.clone().zip(other.sources.clone()).map(|(a, b)| [a, b].concat());
+        let shape = Shape::Either(Box::new([self.shape.clone(), other.shape.clone()]));
         let recipe = self.joint_recipe("or", &other);
         let repeats = [&self.repeats[..], &other.repeats].concat();
         let either = move |request: &Parts| match self.key_of(request)? {
             None => other.key_of(request),
             found => Ok(found),
         };
-        Self { fault, may_be_missing, repeats, sources, recipe, ..Self::new(either) }
+        Self { fault, may_be_missing, repeats, shape, recipe, ..Self::new(either) }
     }
 
     /// Both keys as one, which equals the key of the tuple of both. It is missing if either is.
@@ -143,13 +132,13 @@ impl Extractor {
     pub fn and(self, other: Self) -> Self {
         let fault = self.fault.clone().or(other.fault.clone());
         let may_be_missing = self.may_be_missing || other.may_be_missing;
-        let sources = self.sources.clone();
+        let shape = Shape::Both(Box::new([self.shape.clone(), other.shape.clone()]));
         let recipe = self.joint_recipe("and", &other);
         let repeats = [&self.repeats[..], &other.repeats].concat();
         let both = move |request: &Parts| {
             Ok(self.key_of(request)?.zip(other.key_of(request)?).map(Key::from))
         };
-        Self { fault, may_be_missing, repeats, sources, recipe, ..Self::new(both) }
+        Self { fault, may_be_missing, repeats, shape, recipe, ..Self::new(both) }
     }
 
     /// The request's key, for a direct call on the counters that a layer uses. `None` if missing.

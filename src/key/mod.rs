@@ -45,7 +45,7 @@ pub use proxies::Proxies;
 pub use route::{matched_route, path_param};
 
 use crate::error::{Error, quoted};
-use crate::identity::{Key, Source};
+use crate::identity::{Key, Shape, Source};
 
 /// A header's value, without the spaces around it. An empty or repeated header is a missing key.
 ///
@@ -73,11 +73,12 @@ pub fn header(name: impl AsRef<str>) -> Extractor {
              its own key; use key::client_ip"
         );
     }
-    let (settings, is_repeated) = (name.to_string(), repeats_header(name.clone()));
+    let (shape, is_repeated) =
+        (Shape::Named(Source::Header, name.to_string()), repeats_header(name.clone()));
     from_fn(move |request| {
         Some(Key::named(Source::Header, name.as_str(), sole_header(request, &name)?))
     })
-    .built_in(Source::Header, &settings)
+    .built_in(shape, "")
     .repeated_if(is_repeated)
 }
 
@@ -98,7 +99,7 @@ pub fn bearer_token() -> Extractor {
             scheme.eq_ignore_ascii_case(b"bearer") && token.first()?.is_ascii_whitespace();
         is_bearer.then(|| Key::bearer_token(token.trim_ascii()))
     })
-    .built_in(Source::BearerToken, "")
+    .built_in(Shape::Plain(Source::BearerToken), "")
     .repeated_if(repeats_header(AUTHORIZATION))
 }
 
@@ -119,7 +120,7 @@ pub fn query(name: impl Into<String>) -> Extractor {
         let value = sole(query_values(request, &name))?;
         (!value.is_empty()).then(|| Key::query(&name, &value))
     })
-    .built_in(Source::Query, &settings)
+    .built_in(Shape::Named(Source::Query, settings.clone()), "")
     .repeated_if(move |request| query_values(request, &settings).nth(1).is_some())
 }
 
@@ -158,7 +159,7 @@ pub fn method() -> Extractor {
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
         Some(Key::part(Source::Method, method.as_str().as_bytes()))
     })
-    .built_in(Source::Method, "")
+    .built_in(Shape::Plain(Source::Method), "")
     .never_missing()
 }
 
@@ -170,7 +171,7 @@ pub fn path() -> Extractor {
         let path = Cow::from(percent_decode_str(whole_path(request)));
         Some(Key::part(Source::Path, &path))
     })
-    .built_in(Source::Path, "")
+    .built_in(Shape::Plain(Source::Path), "")
     .never_missing()
 }
 

@@ -4,7 +4,7 @@ use axum::extract::{FromRequestParts, MatchedPath, RawPathParams};
 use futures_util::FutureExt;
 
 use super::{Extractor, from_fn};
-use crate::identity::{Key, Source};
+use crate::identity::{Key, Shape, Source};
 
 /// The route's pattern, such as `/users/{id}`.
 ///
@@ -15,13 +15,13 @@ pub fn matched_route() -> Extractor {
         let route = request.extensions.get::<MatchedPath>()?;
         Some(Key::part(Source::Route, route.as_str().as_bytes()))
     })
-    .built_in(Source::Route, "")
+    .built_in(Shape::Plain(Source::Route), "")
 }
 
 /// A parameter of the route, percent-decoded. It is known wherever [`matched_route`] is.
 pub fn path_param(name: impl Into<String>) -> Extractor {
     let name = name.into();
-    let settings = name.clone();
+    let shape = Shape::Named(Source::PathParam, name.clone());
     from_fn(move |request| {
         // axum hands these out only to an extractor, which wants a head that it may change.
         let (mut head, ()) = http::Request::new(()).into_parts();
@@ -30,5 +30,5 @@ pub fn path_param(name: impl Into<String>) -> Extractor {
         let (_, value) = params.iter().find(|(found, _)| *found == name)?;
         Some(Key::named(Source::PathParam, &name, value.as_bytes()))
     })
-    .built_in(Source::PathParam, &settings)
+    .built_in(shape, "")
 }

@@ -75,7 +75,11 @@ impl<'a> Matches<'a> {
         scratch: &'a Scratch,
     ) -> Result<(), Refusal> {
         let CheckedRule { limit, options, mistakes, .. } = rule;
-        if !options.routes.include(request) || !options.conditions.iter().all(|it| it(request)) {
+        if !options.routes.include(request) {
+            mistakes.saw_other_route(limit, &options.routes, request);
+            return Ok(());
+        }
+        if !options.conditions.iter().all(|it| it(request)) {
             return Ok(());
         }
         let key = match options.key.key_in(&scratch.at(rule.extractor).key, request) {
@@ -88,10 +92,13 @@ impl<'a> Matches<'a> {
                 None => return Ok(()),
             },
         };
-        if !options.exempt_keys.is_empty() && options.exempt_keys.contains(key) {
-            return Ok(());
-        }
-        let plan = options.quota.as_ref().map_or(Allowance::Default, |hook| hook(request, key));
+        let is_exempt = !options.exempt_keys.is_empty() && options.exempt_keys.contains(key);
+        let plan = match &options.quota {
+            // As a plan, so that an override can still ban the key.
+            _ if is_exempt => Allowance::Unlimited,
+            Some(hook) => hook(request, key),
+            None => Allowance::Default,
+        };
         let limit = match (tuning, plan) {
             (None, Allowance::Default) => limit,
             (None, Allowance::Quota(own)) => {

@@ -7,6 +7,7 @@ use http::header::{AUTHORIZATION, COOKIE};
 use http::request::Parts;
 
 use super::OnMissingKey;
+use super::routes::Routes;
 use super::rule::Options;
 use crate::identity::Name;
 use crate::key::NoPeer;
@@ -25,13 +26,14 @@ pub(super) struct Mistakes {
     has_seen_key: AtomicBool,
     misses: AtomicU32,
     no_peer: Once,
+    no_prefix: Once,
     /// If the rule is metered.
     meter_watch: Option<Arc<MeterWatch>>,
 }
 
 impl Mistakes {
     pub(super) fn new(limit: &Limit, options: &Options) -> Self {
-        if !options.exempt_keys.iter().all(|key| options.key.may_give(key)) {
+        if !options.exempt_keys.iter().all(|key| options.key.shape.allows(key)) {
             tracing::warn!(
                 target: "tower_quota",
                 rule = limit.name(),
@@ -42,7 +44,8 @@ impl Mistakes {
             );
         }
         let meter_watch = options.is_metered.then(|| Arc::new(MeterWatch::new(limit)));
-        Self { has_seen_key: false.into(), misses: 0.into(), no_peer: Once::new(), meter_watch }
+        let (no_peer, no_prefix) = (Once::new(), Once::new());
+        Self { has_seen_key: false.into(), misses: 0.into(), no_peer, no_prefix, meter_watch }
     }
 
     /// `None` once there is nothing left to find out.
@@ -54,6 +57,23 @@ impl Mistakes {
     pub(super) fn saw_key(&self) {
         if !self.has_seen_key.load(Relaxed) {
             self.has_seen_key.store(true, Relaxed);
+        }
+    }
+
+    /// For a request that the rule's routes leave out.
+    #[inline]
+    pub(super) fn saw_other_route(&self, limit: &Limit, routes: &Routes, request: &Parts) {
+        if !self.has_seen_key.load(Relaxed)
+            && let Some(route) = routes.under_a_prefix(request)
+        {
+            self.no_prefix.call_once(|| {
+                tracing::warn!(
+                    target: "tower_quota",
+                    rule = limit.name(),
+                    "this rule has matched no request so far, and does not match the route {route}; \
+                     if it is meant to, write its route with the nested router's prefix"
+                );
+            });
         }
     }
 

@@ -13,6 +13,9 @@ pub(super) struct Routes(Option<Box<Chosen>>);
 struct Chosen {
     /// A router for each route, since one router would refuse two that overlap.
     routes: Vec<matchit::Router<()>>,
+    /// The routes as they were written.
+    #[cfg(feature = "axum")]
+    texts: Vec<String>,
     methods: Vec<Method>,
     /// Reported when the layer is built.
     fault: Option<Error>,
@@ -21,6 +24,8 @@ struct Chosen {
 impl Routes {
     pub(super) fn add(&mut self, route: &str) {
         let chosen = self.0.get_or_insert_default();
+        #[cfg(feature = "axum")]
+        chosen.texts.push(route.trim().to_owned());
         match router(route.trim()) {
             Ok(router) => chosen.routes.push(router),
             Err(why) => {
@@ -45,6 +50,19 @@ impl Routes {
         self.0.as_ref()?.fault.as_ref()
     }
 
+    /// The application's route that served the request, if that is one of these with a prefix before it.
+    #[cfg(feature = "axum")]
+    pub(super) fn under_a_prefix<'a>(&self, request: &'a Parts) -> Option<&'a str> {
+        let served = request.extensions.get::<axum::extract::MatchedPath>()?.as_str();
+        let chosen = self.0.as_ref().filter(|chosen| chosen.has_method_of(request))?;
+        chosen.texts.iter().any(|it| it.len() > 1 && served.ends_with(it)).then_some(served)
+    }
+
+    #[cfg(not(feature = "axum"))]
+    pub(super) fn under_a_prefix<'a>(&self, _: &'a Parts) -> Option<&'a str> {
+        None
+    }
+
     #[inline]
     pub(super) fn include(&self, request: &Parts) -> bool {
         self.0.as_ref().is_none_or(|chosen| chosen.include(request))
@@ -52,10 +70,14 @@ impl Routes {
 }
 
 impl Chosen {
+    fn has_method_of(&self, request: &Parts) -> bool {
+        self.methods.is_empty() || self.methods.contains(&request.method)
+    }
+
     /// Paths are compared as they were sent, with no decoding, as axum and tonic route them.
     fn include(&self, request: &Parts) -> bool {
         let is_route = |path| self.routes.iter().any(|route| route.at(path).is_ok());
-        (self.methods.is_empty() || self.methods.contains(&request.method))
+        self.has_method_of(request)
             && (self.routes.is_empty()
                 || is_route(request.uri.path())
                 || is_route(key::whole_path(request)))

@@ -145,8 +145,8 @@ impl Rule {
     ///
     /// A route is written as in axum, with `{name}` for one segment and `{*rest}` for all that
     /// follow. A gRPC method is the route `/package.Service/Method`, and a whole service is
-    /// `/package.Service/{method}`. In a nested router, the path may be written with its prefix or
-    /// without. A route that is not valid is an error when the layer is built.
+    /// `/package.Service/{method}`. Write the whole path, with the prefix of any nested router. A layer
+    /// that is added inside that router also matches the path without the prefix. A route that is not valid is an error when the layer is built.
     ///
     /// ```
     /// # use axum::http::{Method, Request};
@@ -222,7 +222,7 @@ impl Rule {
         self
     }
 
-    /// Does not apply the rule to these keys.
+    /// Does not apply the rule to these keys, unless an [override](crate::Settings::override_key) names one.
     ///
     /// A key keeps its source, so plain text never equals a header's value: name that with
     /// [`Key::header`], [`Key::bearer_token`] or [`Key::query`]. The mistake is logged.

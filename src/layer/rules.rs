@@ -67,7 +67,7 @@ impl Rules {
 
     pub(super) fn declare(&self, limiter: &Limiter) -> Declaration {
         let known =
-            |rule: &CheckedRule| KnownLimit::new(&rule.limit, rule.options.key.sources.clone());
+            |rule: &CheckedRule| KnownLimit::new(&rule.limit, rule.options.key.shape.clone());
         limiter.tuner().declare(self.iter().map(known))
     }
 

@@ -6,6 +6,7 @@ use super::waiting::{Caps, Queues};
 use super::{Limiter, Observer, Remote, Shared};
 use crate::backend::{Counters, DEFAULT_MAX_KEYS, MemoryBackend};
 use crate::decision::Decision;
+use crate::identity::Shape;
 use crate::limit::{Limit, OnFailure};
 use crate::settings::{KnownLimit, Tuner};
 use crate::top_keys::TopKeys;
@@ -139,7 +140,8 @@ impl LimiterBuilder {
     /// Tells the limiter of limits that direct calls use, so that [`Limiter::apply`] can tell their names from
     /// misspelt ones. It knows its layers' limits already. Settings hold for a limit whether or not it is known.
     pub fn direct_limits<'a>(mut self, limits: impl IntoIterator<Item = &'a Limit>) -> Self {
-        self.direct_limits.extend(limits.into_iter().map(|limit| KnownLimit::new(limit, None)));
+        self.direct_limits
+            .extend(limits.into_iter().map(|limit| KnownLimit::new(limit, Shape::Any)));
         self
     }
 

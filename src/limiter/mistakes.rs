@@ -1,6 +1,7 @@
 //! Warns of uses of a limiter that work, but do not limit as their author meant.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 
 use super::Limiter;
@@ -9,26 +10,29 @@ use crate::counter::{Check, Op};
 use crate::identity::Fingerprint;
 use crate::limit::{Charge, Limit};
 use crate::quota::Quota;
-use crate::settings::{Declaration, KnownLimit};
+use crate::settings::Declaration;
 
 /// A layer's hold on the names of its rules. Dropping it frees them.
 #[derive(Debug)]
-pub(crate) struct Claim(Declaration);
+pub(crate) struct Claim {
+    _declared: Declaration,
+    _claimed: Vec<Arc<Claimed>>,
+}
 
 #[derive(Debug)]
 pub(super) struct Mistakes {
     /// By each limit's fingerprint, which is the same exactly when two rules share counters.
-    claimed: Mutex<HashMap<Fingerprint, Claimed>>,
+    claimed: Mutex<HashMap<Fingerprint, Weak<Claimed>>>,
     never_charged: Once,
     never_held: Once,
     pub(super) unkept: Tallies,
 }
 
+/// Every layer that has the rule at this quota holds it.
 #[derive(Debug)]
 struct Claimed {
     quota: Quota,
-    by: Weak<[KnownLimit]>,
-    has_warned: bool,
+    has_warned: AtomicBool,
 }
 
 impl Default for Mistakes {
@@ -90,17 +94,17 @@ impl Limiter {
         limits: impl Iterator<Item = &'a Limit>,
         known: Declaration,
     ) -> Claim {
-        let claim = Claim(known);
+        let mut own = Vec::new();
         let mut claimed = self.0.mistakes.claimed.lock().unwrap_or_else(PoisonError::into_inner);
         // Only when the map would grow, so that building many layers stays linear.
         if claimed.len() == claimed.capacity() {
-            claimed.retain(|_, held| held.by.strong_count() > 0);
+            claimed.retain(|_, held| held.strong_count() > 0);
         }
         for limit in limits {
-            match claimed.get_mut(&limit.fingerprint).filter(|held| held.by.strong_count() > 0) {
-                Some(held) if held.quota == limit.quota || held.has_warned => {}
+            match claimed.get(&limit.fingerprint).and_then(Weak::upgrade) {
+                Some(held) if held.quota == limit.quota => own.push(held),
+                Some(held) if held.has_warned.swap(true, Relaxed) => {}
                 Some(held) => {
-                    held.has_warned = true;
                     tracing::warn!(
                         target: "tower_quota",
                         rule = limit.name(),
@@ -111,11 +115,12 @@ impl Limiter {
                     );
                 }
                 None => {
-                    let (quota, by) = (limit.quota, Arc::downgrade(&claim.0));
-                    claimed.insert(limit.fingerprint, Claimed { quota, by, has_warned: false });
+                    let held = Arc::new(Claimed { quota: limit.quota, has_warned: false.into() });
+                    claimed.insert(limit.fingerprint, Arc::downgrade(&held));
+                    own.push(held);
                 }
             }
         }
-        claim
+        Claim { _declared: known, _claimed: own }
     }
 }

@@ -12,9 +12,10 @@ use serde::ser::{SerializeMap, Serializer};
 use serde::{Deserialize, Serialize};
 
 use super::{LimitSettings, MAX_KEY_BYTES, MAX_NAMES, MAX_OVERRIDES, Override, Settings};
-use super::{too_long_a_key, too_many_names, too_many_overrides};
+use super::{is_too_long, too_long_a_key, too_many_names, too_many_overrides};
 use crate::clock::{self, Micros};
 use crate::error::{Error, quoted};
+use crate::identity::KeyOrId;
 use crate::limit::Allowance;
 use crate::quota;
 
@@ -133,7 +134,7 @@ impl<'de> Visitor<'de> for ReadOverride<'_> {
         while let Some(field) = unread.next(&mut map, &self)? {
             let place = || format!("{self}.{field}");
             match field {
-                "key" => key = text(&mut map, place, short)?,
+                "key" => key = text(&mut map, place, short_key)?,
                 "quota" => quota = text(&mut map, place, str::parse)?,
                 _ => until = text(&mut map, place, instant)?,
             }
@@ -217,8 +218,10 @@ fn text<'de, A: MapAccess<'de>, T>(
     text.map(|text| parse(&text).map_err(|why| at(place(), why))).transpose()
 }
 
-fn short<T: FromStr<Err = Error>>(key: &str) -> Result<T, Error> {
-    if key.len() > MAX_KEY_BYTES { Err(Error::invalid(too_long_a_key())) } else { key.parse() }
+/// A key is measured as it was typed, and again in its text form, which escapes what is not ASCII.
+fn short_key(text: &str) -> Result<KeyOrId, Error> {
+    let key = (text.len() <= MAX_KEY_BYTES).then(|| text.parse()).transpose()?;
+    key.filter(|key| !is_too_long(key)).ok_or_else(|| Error::invalid(too_long_a_key()))
 }
 
 fn instant(text: &str) -> Result<Micros, Error> {

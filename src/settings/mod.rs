@@ -137,21 +137,20 @@ impl Settings {
         if self.override_count() > MAX_OVERRIDES {
             return invalid(too_many_overrides());
         }
-        // No byte of a key takes more than five of text, so most keys need not be written out.
-        let is_too_long = |it: &&Override| match &it.key {
-            KeyOrId::Key(key) if key.framed().len() > MAX_KEY_BYTES / 5 => {
-                key.reveal().len() > MAX_KEY_BYTES
-            }
-            _ => false,
-        };
         for (name, limit) in &self.limits {
-            if let Some(long) = limit.overrides.values().find(is_too_long) {
+            if let Some(long) = limit.overrides.values().find(|it| is_too_long(&it.key)) {
                 let (name, id) = (quoted(name), long.key.id());
                 return invalid(format!("in {name}, id:{id}: {}", too_long_a_key()));
             }
         }
         Ok(())
     }
+}
+
+fn is_too_long(key: &KeyOrId) -> bool {
+    let KeyOrId::Key(key) = key else { return false };
+    // No byte of a key takes more than five of text, so most keys need not be written out.
+    key.framed().len() > MAX_KEY_BYTES / 5 && key.reveal().len() > MAX_KEY_BYTES
 }
 
 fn too_many_names() -> String {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{LimitSettings, Override, Settings};
 use crate::error::quoted;
-use crate::identity::{KeyOrId, Name, Source};
+use crate::identity::{Key, KeyOrId, Name, Shape};
 use crate::limit::{Allowance, Limit};
 use crate::quota::Quota;
 
@@ -17,21 +17,20 @@ const NAMES_SHOWN: usize = 20;
 pub(crate) struct KnownLimit {
     name: Name,
     quota: Quota,
-    /// Where its keys can come from. `None` if the application's own code makes them.
-    sources: Option<Vec<Source>>,
+    keys: Shape,
 }
 
 /// The limiter knows these limits for as long as this is kept.
 pub(crate) type Declaration = Arc<[KnownLimit]>;
 
 impl KnownLimit {
-    pub(crate) fn new(limit: &Limit, sources: Option<Vec<Source>>) -> Self {
-        Self { name: limit.name.clone(), quota: limit.quota, sources }
+    pub(crate) fn new(limit: &Limit, keys: Shape) -> Self {
+        Self { name: limit.name.clone(), quota: limit.quota, keys }
     }
 
     fn may_have(&self, key: &KeyOrId) -> bool {
-        let (KeyOrId::Key(key), Some(sources)) = (key, &self.sources) else { return true };
-        sources.iter().chain([&Source::Missing]).any(|&source| key.framed().starts_with(source))
+        let KeyOrId::Key(key) = key else { return true };
+        self.keys.allows(key) || *key == Key::missing()
     }
 }
 
@@ -56,16 +55,25 @@ impl<'a> Review<'a> {
     }
 
     fn check(&mut self, name: &'a str, limit: &LimitSettings, known: &[&KnownLimit]) {
-        let quotas = limit.overrides.values().map(|it| it.quota).chain([limit.quota]);
-        let fresh = quotas.into_iter().find_map(|quota| match quota {
-            Allowance::Quota(set @ Quota { limit: 1.., .. }) => {
-                known.iter().find(|it| !set.counts_with(&it.quota)).map(|it| (it.quota, set))
-            }
-            _ => None,
-        });
-        if let Some((in_code, set)) = fresh {
+        let find_quota = |is_wrong: fn(&Quota, &Quota) -> bool| {
+            let mut quotas = limit.overrides.values().map(|it| it.quota).chain([limit.quota]);
+            quotas.find_map(|quota| match quota {
+                Allowance::Quota(set @ Quota { limit: 1.., .. }) => {
+                    known.iter().find(|it| is_wrong(&it.quota, &set)).map(|it| (it.quota, set))
+                }
+                _ => None,
+            })
+        };
+        if let Some((in_code, set)) = find_quota(|in_code, set| !set.counts_with(in_code)) {
             self.warnings.push(starts_a_fresh_counter(name, &in_code, &set));
             self.with_fresh_counters.insert(name);
+        }
+        if let Some((in_code, set)) = find_quota(drops_a_small_burst) {
+            self.warnings.push(format!(
+                "in {name:?}, {set} names no burst, so it admits {} at once where {in_code} does \
+                 not; add a burst, as in \"{set} burst {}\"",
+                set.capacity, in_code.capacity
+            ));
         }
 
         let mut warn_of = |is_wrong: &dyn Fn(&Override) -> bool, why: &str| {
@@ -79,11 +87,22 @@ impl<'a> Review<'a> {
         };
         warn_of(&|it| it.quota == Allowance::Default, "has no quota, and so changes nothing");
         warn_of(
+            &|it| {
+                it.until.is_none()
+                    && matches!(it.quota, Allowance::Quota(set) if set.exact_end().is_some())
+            },
+            "never ends, since `until` in a quota only ends its window; give the override a field \"until\"",
+        );
+        warn_of(
             &|it| !known.iter().any(|known| known.may_have(&it.key)),
             "names a kind of key that the rule never gives, and so changes nothing; a key keeps its \
-             source, as in header:x-tenant:acme, so copy it from the top keys or from `Key::reveal`",
+             source, its parts and its IPv6 prefix, as in header:x-tenant:acme, so copy it from the top keys or from `Key::reveal`",
         );
     }
+}
+
+fn drops_a_small_burst(in_code: &Quota, set: &Quota) -> bool {
+    in_code.capacity < in_code.limit.min(set.capacity) && set.capacity == set.limit
 }
 
 fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {

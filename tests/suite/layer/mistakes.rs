@@ -39,6 +39,30 @@ fn two_layers_with_one_rule_name_and_two_quotas() {
     );
 }
 
+#[test]
+fn new_rules_that_clash_with_a_layer_that_was_built_later() {
+    let (logs, limiter) = (Logs::capture(), Limiter::new(MemoryBackend::new()));
+    let layers = [(); 2].map(|()| {
+        RateLimitLayer::builder(limiter.clone()).rule(global("ip", "60/minute")).build().unwrap()
+    });
+    layers[0].replace_rules([global("ip", "3/minute")]).unwrap();
+    assert_eq!(logs.lines_with("60/minute and at 3/minute"), 1);
+}
+
+#[tokio::test]
+async fn a_route_without_its_prefix_on_a_layer_outside_the_nest() {
+    for (route, status, warnings) in [("/login", 200, 1), ("/api/login", 429, 0), ("/in", 200, 0)] {
+        let logs = Logs::capture();
+        let nested = Router::new().route("/login", axum::routing::get("ok"));
+        let app =
+            Router::new().nest("/api", nested).layer(layer(global("logins", "0/s").route(route)));
+        for _ in 0..2 {
+            assert_eq!(app.clone().oneshot(get("/api/login")).await.unwrap().status(), status);
+        }
+        assert_eq!(["WARN", "the route /api/login"].map(|it| logs.lines_with(it)), [warnings; 2]);
+    }
+}
+
 #[tokio::test]
 async fn the_limiter_outside_authentication() {
     let credentials = [("authorization", "Bearer token")];

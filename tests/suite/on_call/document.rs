@@ -107,6 +107,10 @@ fn an_error_names_its_place_and_its_cause() {
             with_override(&format!(r#""key": "text:{}""#, "a".repeat(1_020))),
             "overrides[1].key: a key's text is at most 1024",
         ),
+        (
+            with_override(&format!(r#""key": "text:{}""#, "é".repeat(200))),
+            "overrides[1].key: a key's text is at most 1024",
+        ),
     ] {
         let message: String = error(&text as &String);
         assert!(

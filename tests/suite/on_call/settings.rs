@@ -167,6 +167,10 @@ fn what_will_not_do_as_meant_is_returned_and_logged_and_a_sound_document_is_sile
             "that the rule never gives",
         ),
         (r#"{"jobs": {"overrides": [{"key": "text:secret"}]}}"#, "has no quota"),
+        (
+            r#"{"jobs": {"overrides": [{"key": "text:secret", "quota": "0/day until 2030-01-02"}]}}"#,
+            "never ends",
+        ),
     ] {
         let before = logs.lines_with(expected);
         assert!(limiter.apply(&json(text)).unwrap().last().unwrap().contains(expected), "{text}");
@@ -183,6 +187,58 @@ fn what_will_not_do_as_meant_is_returned_and_logged_and_a_sound_document_is_sile
         .unwrap();
     (0..3).for_each(|_| drop(limiter.check_sync(&jobs.clone().with_quota(quota("7/day")), 1)));
     assert_eq!(logs.lines_with("than 7/day"), 1);
+}
+
+#[test]
+fn a_ban_that_no_request_could_meet_is_reported() {
+    let by_network = || key::client_network(key::Proxies::none(), 56);
+    let either = || key::header("x-k").or(key::peer_ip()).and(key::path());
+    for (extractor, sound, hopeless) in [
+        (by_network(), "2001:db8::/56", "2001:db8::1"),
+        (by_network(), "192.0.2.1", "text:192.0.2.1"),
+        (key::peer_ip(), "2001:db8::1", "2001:db8::/48"),
+        (key::header("X-K"), "header:x-k:acme", "header:x_k:acme"),
+        (key::query("a"), "query:a:1", "query:a:1 + path:/"),
+        (either(), "header:x-k:acme + path:/", "header:x-k:acme"),
+        (either(), "192.0.2.1 + path:/", "192.0.2.1 + method:GET"),
+        (key::constant((1, 2)).and(key::path()), "number:1 + number:2 + path:/", "path:/"),
+    ] {
+        let layer = layer(Rule::new("api", quota("9/day"), extractor));
+        let warnings = |key: &str| {
+            let ban = Settings::default().override_key(
+                "api",
+                key.parse::<Key>().unwrap(),
+                quota("0/day"),
+                None,
+            );
+            layer.limiter().apply(&ban).unwrap().len()
+        };
+        assert_eq!([warnings(sound), warnings(hopeless)], [0, 1], "{sound}, {hopeless}");
+    }
+}
+
+#[test]
+fn a_quota_that_drops_a_small_burst_is_reported() {
+    let layer = layer(by_tenant("600/minute burst 10"));
+    let warnings =
+        |text| layer.limiter().apply(&Settings::default().quota("api", quota(text))).unwrap();
+    assert!(warnings("300/minute")[0].ends_with(r#"as in "300/minute burst 10""#));
+    for sound in ["300/minute burst 20", "10/minute", "0/minute"] {
+        assert_eq!(warnings(sound), [""; 0]);
+    }
+}
+
+#[tokio::test]
+async fn an_exempt_key_can_be_banned_and_no_other_setting_touches_it() {
+    let internal = Key::header("x-tenant", "internal");
+    let layer = layer(by_tenant("9/day").exempt_keys([&internal]));
+    let closed = Settings::default().quota("api", quota("0/day"));
+    for (settings, status) in
+        [(closed.clone(), 200), (closed.override_key("api", &internal, quota("0/day"), None), 429)]
+    {
+        layer.limiter().apply(&settings).unwrap();
+        assert_eq!(layer.send(request("/", &[("x-tenant", "internal")])).await.status, status);
+    }
 }
 
 #[test]
