@@ -172,6 +172,7 @@
 //! | The backend [fails](OnFailure), or is overloaded | Never too many | The failure policy decides, and each replica counts alone |
 //! | The backend loses its data | Never too many | What it had counted is forgotten |
 //! | A replica is cut off for longer than its [lease](guide::in_flight#on-a-shared-backend) | Never too many | Its requests in flight are forgotten. They count again when it returns, even over the limit |
+//! | A request from before a [change of plan](guide::algorithms#changing-a-plan) is settled higher | Never too many | A bucket refills at the old, faster rate until its next charge |
 //! | Callers of one bucket [prefetch differently](guide::prefetch#when-callers-differ) | Never too many | The burst can be passed by what refills in one lifetime |
 //! | A request has several keys, on [Redis Cluster](guide::operations#what-is-atomic-on-cluster) or behind a sharding proxy | All or nothing | The keys are charged one by one, and given back on a denial |
 //! | A request is refused [behind a queue](guide::waiting) | The wait is exact | The wait is an estimate |

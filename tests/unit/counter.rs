@@ -301,7 +301,8 @@ fn a_shares_window_and_lockout_end_with_the_backends() {
 
     let mut locked = status("9/10s", &[], 0);
     locked.counter.locked_until = time(5);
-    assert_eq!(shared::<TokenBucket>(locked, 0, time(0)).locked_for(), 5 * SECOND);
+    let share = shared::<TokenBucket>(locked, 0, time(0));
+    assert_eq!((share.locked_for(), share.remaining()), (5 * SECOND, 0));
     // An answer's age counts, unless the clocks are too far apart to tell it.
     let locked_for = |age| shared::<TokenBucket>(locked, 0, time(0) + age).locked_for();
     assert_eq!([SECOND - 1, SECOND].map(locked_for), [4 * SECOND + 1, 5 * SECOND]);
@@ -332,4 +333,10 @@ fn an_answer_that_was_overtaken_can_raise_a_share_and_cannot_lower_it() {
     }
     check::<TokenBucket>("9/day");
     check::<SlidingLog>("9/day sliding-log");
+
+    // Five of the nine have refilled, so an answer of six is the higher.
+    let (mut bucket, quota) = (charged::<TokenBucket>("9/9s", 9), limit("9/9s").quota);
+    let overtaken = Share { may_lower: false, ..status("9/9s", &[(5, 6)], 5).share(1, 0) };
+    bucket.become_share(&overtaken, &quota, time(5));
+    assert_eq!(bucket.usage.used(bucket.context(&quota, time(5))), 6);
 }

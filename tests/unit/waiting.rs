@@ -7,6 +7,7 @@ use std::task::Waker;
 use futures_util::FutureExt;
 
 use super::queue::{Need, Queue, Step, Wakers};
+use super::queues::Place;
 use super::turns::{Answer, Ending, Turns};
 use crate::clock::{MILLISECOND as MS, Micros};
 use crate::counter::{Check, Status};
@@ -246,4 +247,49 @@ fn a_queue_that_all_have_left_is_gone() {
     assert_eq!(queues.for_slots(), 1);
     drop(places);
     assert_eq!((queues.has_any_for(&checks), queues.for_slots(), queues.len()), (false, 0, 0));
+}
+
+/// Two requests in one queue, of which the first has taken its turn.
+fn with_two_places(test: impl FnOnce(Place<'_>, Place<'_>)) {
+    let (limiter, limit, key) = (Limiter::new(MemoryBackend::new()), limit(BUCKET), Key::from(0));
+    let [mut first, mut second] = [(); 2].map(|()| limiter.0.queues.arrive(None));
+    let check = Check::one_unit(&limit, &key);
+    assert!(first.join(&check, ONE_UNIT) && second.join(&check, ONE_UNIT));
+    assert!(has_turn(&mut first) && !has_turn(&mut second));
+    test(first, second);
+}
+
+const ONE_UNIT: Need = Need { units: 1, deadline: NEVER };
+
+fn has_turn(place: &mut Place<'_>) -> bool {
+    place.step(ONE_UNIT, Waker::noop(), 0);
+    place.has_turn()
+}
+
+#[test]
+fn a_request_that_leaves_in_its_turn_hands_the_turn_on() {
+    with_two_places(|first, mut second| {
+        drop(first);
+        assert!(has_turn(&mut second));
+    });
+}
+
+#[test]
+fn a_turn_whose_call_is_under_way_is_not_written_off() {
+    with_two_places(|first, mut second| {
+        let call = Arc::new(());
+        first.hand_on_turn(Arc::downgrade(&call), 0);
+        assert!(matches!(second.step(ONE_UNIT, Waker::noop(), 900 * MS), Step::Sleep { .. }));
+    });
+}
+
+#[test]
+fn a_newcomers_look_that_shows_room_gives_the_first_its_turn() {
+    with_two_places(|mut first, second| {
+        first.end_turn(Ending::Answered(answer(BUCKET, 10)), Some(ONE_UNIT), 0);
+        second.report(&answer(BUCKET, 10).status, 0);
+        assert!(!has_turn(&mut first));
+        second.report(&answer(BUCKET, 9).status, 0);
+        assert!(has_turn(&mut first));
+    });
 }

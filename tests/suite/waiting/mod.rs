@@ -1,5 +1,6 @@
 //! Waiting: its caps, its observers, real time and several replicas.
 
+mod edges;
 mod histories;
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
