@@ -122,6 +122,20 @@ async fn until_it_is_connected(limiter: &Limiter, limit: &Limit) {
 }
 
 #[test]
+fn a_waiter_whose_calls_are_shed_asks_again_soon() {
+    let site =
+        Site { backend: Backend::Serial, round_trip: MS, check_time: 2 * MS, deadline: 200 * MS };
+    site.run(async |limiter, limit| {
+        until_it_is_connected(&limiter, &limit).await;
+        let began = now();
+        let acquire = |_| limiter.acquire([Charge::new(&limit, KEY)], Duration::from_secs(60));
+        let admissions = join_all((0..1_000).map(acquire)).await;
+        assert!(admissions.into_iter().all(|it| !it.unwrap().decision().is_fallback()));
+        assert!(now() - began < 5 * SECOND, "{} ms for 2,000 ms of work", (now() - began) / MS);
+    });
+}
+
+#[test]
 fn nothing_is_shed_once_a_burst_has_ended() {
     let site = Site { backend: PIPELINED, round_trip: MS, check_time: 2 * MS, deadline: SECOND };
     site.run(async |limiter, limit| {

@@ -112,6 +112,9 @@ fn a_counter_is_worth_its_share_of_the_quota_for_as_long_as_that_lasts() {
     };
     assert_eq!(worth(&charged(text, 5), 2), (false, 4.0));
     assert_eq!(worth(&charged(text, 10), 2), (true, 8.0));
+    let is_one_unit =
+        |units| charged::<FixedWindow>(text, units).worth(&quota, time(0)).is_one_unit;
+    assert_eq!([1, 2].map(is_one_unit), [true, false]);
 
     let mut paused = charged(text, 0);
     apply(&mut paused, text, Op::Pause { length: 3 * SECOND }, 0);
