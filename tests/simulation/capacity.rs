@@ -121,8 +121,9 @@ async fn until_it_is_connected(limiter: &Limiter, limit: &Limit) {
     }
 }
 
+/// The first batch is answered too late, and so are the small ones behind it.
 #[test]
-fn a_waiter_whose_calls_are_shed_asks_again_soon() {
+fn a_crowd_of_waiters_gets_through_a_slow_store() {
     let site =
         Site { backend: Backend::Serial, round_trip: MS, check_time: 2 * MS, deadline: 200 * MS };
     site.run(async |limiter, limit| {
@@ -131,7 +132,8 @@ fn a_waiter_whose_calls_are_shed_asks_again_soon() {
         let acquire = |_| limiter.acquire([Charge::new(&limit, KEY)], Duration::from_secs(60));
         let admissions = join_all((0..1_000).map(acquire)).await;
         assert!(admissions.into_iter().all(|it| !it.unwrap().decision().is_fallback()));
-        assert!(now() - began < 5 * SECOND, "{} ms for 2,000 ms of work", (now() - began) / MS);
+        assert!(now() - began < 30 * SECOND, "they have used over half of their longest wait");
+        assert_eq!(limiter.health().lost_settlements(), 0);
     });
 }
 

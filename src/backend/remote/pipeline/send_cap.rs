@@ -137,6 +137,15 @@ impl SendCap {
         if self.is_serial { self.learn_serial(sample) } else { self.learn_pipelined(sample, now) }
     }
 
+    /// A serial batch that was given up has been answered after all. Its own size may be what made it late.
+    /// The smallest batch was only held up behind a larger one. Taken for a quiet spell on a distant backend, it
+    /// would restore the size that had just failed.
+    pub(super) fn learn_too_late(&mut self, round_trip: Duration, checks: usize, now: Instant) {
+        if checks > MIN_SIZE {
+            self.learn(Sample { round_trip, checks, ahead: 0, demand: checks }, now);
+        }
+    }
+
     /// A serial batch has had no reply within the deadline. The next goes out before one can show
     /// why, so it is made smaller now.
     pub(super) fn give_up_on(&mut self, checks: usize) {

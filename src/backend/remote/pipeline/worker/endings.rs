@@ -49,10 +49,7 @@ impl<D: Driver> Worker<D> {
         if !call.is_abandoned {
             self.learn(call, &reply);
         } else if D::IS_SERIAL {
-            // Nothing was ahead of it, so its own size may be what made it late.
-            let (round_trip, checks) = (call.sent.elapsed(), call.checks);
-            self.send_cap
-                .learn(Sample { round_trip, checks, ahead: 0, demand: checks }, Instant::now());
+            self.send_cap.learn_too_late(call.sent.elapsed(), call.checks, Instant::now());
         }
         self.finish(reply.answers.into_iter().zip(jobs));
     }
