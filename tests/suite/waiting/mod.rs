@@ -117,15 +117,25 @@ async fn two_replicas_share_a_rate_each_in_its_own_order_with_few_calls() {
         async || Limiter::new(server.backend().deadline(PATIENCE).connect().await.unwrap());
     let replicas = [connect().await, connect().await];
     let turns = [AtomicUsize::new(0), AtomicUsize::new(0)];
+    // The key is paused until all have queued. Before there is a queue, any first question may find the room.
+    replicas[0].pause(&limit, 1, PATIENCE).await.unwrap();
     server.run("CONFIG RESETSTAT");
 
-    let started = Instant::now();
+    let begin = async {
+        until("all wait", async || replicas.iter().all(|it| it.health().waiters() == 100)).await;
+        let started = Instant::now();
+        for replica in &replicas {
+            replica.reset(&limit, 1).await.unwrap();
+        }
+        started
+    };
     let call = async |number: usize| {
-        replicas[number % 2].acquire([Charge::new(&limit, 1)], PATIENCE).await.unwrap();
+        replicas[number % 2].acquire([Charge::new(&limit, 1)], 2 * PATIENCE).await.unwrap();
         assert_eq!(turns[number % 2].fetch_add(1, SeqCst), number / 2, "out of order");
     };
-    join_all((0..200).map(call)).await;
-    assert!(started.elapsed() >= seconds(199.0 / 50.0));
+    let (_, started) = tokio::join!(join_all((0..200).map(call)), begin);
+    // Each reset frees one unit.
+    assert!(started.elapsed() >= seconds(198.0 / 50.0));
     assert!(server.calls("evalsha") <= 5 * 200, "{}", server.calls("evalsha"));
 }
 
