@@ -20,7 +20,7 @@ const LATE_RESET: Micros = 8 * SECOND;
 enum Budget {
     Backend,
     Fallback(usize),
-    /// Under `carry_over`, all that one replica has admitted either way. Once that is the whole quota its
+    /// Under `carry_over`, all that one replica has admitted either way. Once that is all the shares, its
     /// fallback admits no more, whichever of its calls failed and in whatever order their answers came.
     Carried(usize),
 }
@@ -81,7 +81,7 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
                 && is_in_step
                 && !history.setup.has_step_in(Span::new(0, call.span.to))
             {
-                let grant = Grant { plan: history.plan(cost), ..grant };
+                let grant = Grant { plan: all_shares(history.plan(cost), history), ..grant };
                 budgets
                     .entry((cost.counter, Budget::Carried(call.replica)))
                     .or_default()
@@ -103,6 +103,12 @@ pub(super) fn check(history: &History) -> Vec<Violation> {
 fn share(plan: Plan, history: &History) -> Plan {
     let replicas = history.setup.replicas as u64;
     Plan { limit: plan.limit.div_ceil(replicas), burst: plan.burst.div_ceil(replicas) }
+}
+
+/// A little more than the plan, where the shares are rounded up.
+fn all_shares(plan: Plan, history: &History) -> Plan {
+    let (share, replicas) = (share(plan, history), history.setup.replicas as u64);
+    Plan { limit: share.limit * replicas, burst: share.burst * replicas }
 }
 
 fn check_budget(
@@ -139,6 +145,9 @@ fn check_budget(
         if limit.algorithm == Algorithm::CalendarDay {
             limit.algorithm = Algorithm::Bucket;
         }
+    }
+    if let Budget::Carried(_) = budget {
+        limit.plans.iter_mut().for_each(|plan| *plan = all_shares(*plan, history));
     }
     let (mut first, forgivings) = (0, history.forgivings(counter, LATE_RESET));
     for (position, grant) in grants.iter().enumerate() {
