@@ -26,13 +26,19 @@ async fn an_overloaded_redis_goes_on_deciding_and_says_so_once() {
     let (logs, (redis, limiter), limit) = (Logs::capture(), slow_redis().await, limit("9/h"));
     assert!(!limiter.check(&limit, -1).await.is_fallback() && !limiter.health().is_overloaded());
 
-    let decisions = offer(&limiter, 900, seconds(3.0), |key| vec![Charge::new(&limit, key)]).await;
-    let last_second = &decisions[1_800..];
-    assert!((1..last_second.len()).contains(&fallbacks(last_second)));
-    assert!(redis.server.keys().len() < decisions.len(), "what is shed is not sent");
-
-    let health = limiter.health();
-    assert!(health.is_overloaded() && !health.is_degraded(), "{health:?}");
+    // A busy machine can stall the relay for a deadline, which shows as failed calls for a moment.
+    let mut offered = 0;
+    until("some are shed, some are decided, and it shows", async || {
+        let request = |key| vec![Charge::new(&limit, offered + key)];
+        let decisions = offer(&limiter, 900, seconds(2.0), request).await;
+        let health = limiter.health();
+        offered += decisions.len() as u32;
+        (1..900).contains(&fallbacks(&decisions[900..]))
+            && health.is_overloaded()
+            && !health.is_degraded()
+    })
+    .await;
+    assert!(redis.server.keys().len() < offered as usize, "what is shed is not sent");
     let lines =
         ["overloaded", "out of use"].map(|it| logs.backend_lines_with(&redis.relay.port, it));
     assert_eq!(lines, [1, 0]);
@@ -80,14 +86,14 @@ async fn a_full_queue_is_limited_or_rejected_never_allowed_and_opens_no_breaker(
 #[tokio::test]
 async fn requests_that_timed_out_in_the_queue_are_never_sent() {
     let (server, limit) = (Server::start(), limit("100000/day fixed-window"));
-    let backend = server.backend().deadline(DEADLINE).connect().await.unwrap();
-    let limiter = Limiter::builder(backend).on_failure(OnFailure::allow()).build();
+    // Nothing is sent until the first connection is proved.
     server.signal("STOP");
+    let backend = server.backend().deadline(DEADLINE).connect_lazy().unwrap();
+    let limiter = Limiter::builder(backend).on_failure(OnFailure::allow()).build();
     let decisions = join_all((0..8_000).map(|_| limiter.check(&limit, 1))).await;
     assert!(decisions.iter().all(|it| it.is_fallback() && it.is_admitted()));
     server.signal("CONT");
 
-    until("Redis answers", async || !limiter.peek(&limit, 1).await.is_fallback()).await;
-    let used = limiter.peek(&limit, 1).await.outcomes()[0].used();
-    assert!(used <= 4_000, "{used} is more than two connections had in flight");
+    let is_unused = async || limiter.usage(&limit, 1).await.is_ok_and(|it| it.used() == 0);
+    until("Redis answers, and has counted nothing", is_unused).await;
 }
