@@ -51,11 +51,11 @@ const FIXED_TUNING_SEEDS: Range<u64> = 0..200;
 const KEPT_SEEDS: &[u64] = &[
     376, 449, 504, 1189, 1482, 1694, 2068, 2902, 4879, 5804, 6379, 8016, 9936, 12054, 5855, 17236,
     22548, 22897, 24213, 25109, 31964, 33519, 33806, 35745, 39273, 5208, 17772, 36500, 48142,
-    51637, 56837, 96054, 97959, 99500, 99693, 26346, 53587, 97052, 10132, 10704,
+    51637, 56837, 96054, 97959, 99500, 99693, 26346, 53587, 97052, 10132, 10704, 55410,
 ];
 
 const KEPT_PREFETCHING_SEEDS: &[u64] = &[15827, 28194];
-const KEPT_TUNING_SEEDS: &[u64] = &[2306, 16968, 23879, 26870, 28388, 31117, 36654];
+const KEPT_TUNING_SEEDS: &[u64] = &[2306, 16968, 23879, 26870, 28388, 31117, 36654, 45028];
 
 /// The parts of one request can be decided at different times, which the public API does not tell.
 fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {

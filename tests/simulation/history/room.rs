@@ -214,7 +214,7 @@ impl Rooms<'_> {
         round_trips * (self.history.setup.round_trip + MS) + 5 * MS
     }
 
-    /// Another replica's refund, reset or returned lot, or a charge under a faster plan, is seen only on waking.
+    /// Another replica's refund, reset or returned lot, or a charge under a faster plan or that forgives, is seen only on waking.
     fn gains_room_unannounced(&self, call: &Call, cost: &Cost) -> bool {
         let rate = self.history.plan(cost).limit;
         let is_bucket = self.history.limit(cost).algorithm == Algorithm::Bucket;
@@ -233,7 +233,10 @@ impl Rooms<'_> {
                 || other.max_wait() > 0
                     && self.history.setup.is_troubled(other.replica, other.span);
             let is_faster = self.history.plan(other.cost_on(cost.counter).unwrap()).limit > rate;
-            gives_back && other.replica != call.replica || is_bucket && is_faster
+            let mut raises = self.history.raises(other.replica, cost.counter);
+            let forgives =
+                raises.any(|raise| raise.to <= other.span.to) && other.span.meets(call.span);
+            (gives_back || forgives) && other.replica != call.replica || is_bucket && is_faster
         })
     }
 
