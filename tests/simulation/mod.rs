@@ -54,8 +54,8 @@ const KEPT_SEEDS: &[u64] = &[
     51637, 56837, 96054, 97959, 99500, 99693, 26346, 53587, 97052, 10132, 10704, 55410,
 ];
 
-const KEPT_PREFETCHING_SEEDS: &[u64] = &[15827, 28194];
-const KEPT_TUNING_SEEDS: &[u64] = &[2306, 16968, 23879, 26870, 28388, 31117, 36654, 45028];
+const KEPT_PREFETCHING_SEEDS: &[u64] = &[15827, 28194, 66315];
+const KEPT_TUNING_SEEDS: &[u64] = &[2306, 16968, 23879, 26870, 28388, 31117, 36654, 45028, 68439];
 
 /// The parts of one request can be decided at different times, which the public API does not tell.
 fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {

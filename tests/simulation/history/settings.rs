@@ -208,7 +208,8 @@ impl History {
             let overrides = &self.setup.documents[reign.document][counter.limit].overrides;
             let raise = overrides.iter().find(|it| (it.key, it.plan) == (counter.key, Some(1)))?;
             let to = raise.until.map_or(reign.span.to, |until| until.min(reign.span.to));
-            Some(Span::new(reign.span.from.min(to), to))
+            // One that had ended before it was applied is known of only from then.
+            Some(Span::new(reign.span.from, to.max(reign.span.from)))
         })
     }
 
