@@ -197,7 +197,12 @@ async fn the_playground_holds_requests_up_to_its_cap_and_forgets_those_who_leave
     let three = [(); 3].map(|()| Box::pin(get(&[("k", "a")])));
     let (refused, _, waiting) = futures_util::future::select_all(three).await;
     assert_eq!(refused.status, 429);
-    assert!((10_700..=10_800).contains(&refused.header("retry-after").parse().unwrap()));
+    // The first refusal may not count a request that was asking just then, on another thread.
+    until("a refusal counts both waiters", async || {
+        let refused = get(&[("k", "a")]).await;
+        (10_700..=10_800).contains(&refused.header("retry-after").parse().unwrap())
+    })
+    .await;
     assert_eq!(get(&[("k", "b")]).await.status, 200);
 
     drop(waiting);
