@@ -104,7 +104,8 @@ while position <= #program do
       fits, value, expires = decide(quota, need, amount, nil, read(value, quota, key, new_generation))
     elseif kind == JUDGE or kind == JUDGE_IN_SHADOW then
       if not verdicts or #verdicts == 0 then verdicts, is_admitted = {}, true end
-      fits, values[number] = decide(quota, need, 0, nil, read(value, quota, key, new_generation))
+      fits, value = decide(quota, need, 0, nil, read(value, quota, key, new_generation))
+      if not quota.forgives then values[number] = value end
       is_admitted = is_admitted and (fits or kind == JUDGE_IN_SHADOW)
       table.insert(verdicts, fits)
       break -- Its APPLY does the rest.
@@ -130,7 +131,8 @@ while position <= #program do
       answer = summarize(value, quota, fits and 0 or need)
       if value.is_damaged then expires = 0 end
     end
-    values[number] = value
+    -- What was forgiven is kept only with a change. Otherwise a later charge in this call would store it.
+    if expires or not quota.forgives then values[number] = value end
     if expires then expiries[number] = expires end
     reply[reply_length + 1] = fits and FITS or DENIED
     reply_length = reply_length + 2

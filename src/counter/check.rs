@@ -6,7 +6,7 @@ use super::Lease;
 use crate::clock::Micros;
 use crate::identity::{Fingerprint, Key};
 use crate::limit::{Charge, Forgiveness, Limit};
-use crate::quota::Quota;
+use crate::quota::{Algorithm, Quota};
 
 /// Inline, so that a request under a few limits allocates nothing.
 pub(crate) type Checks<'a> = SmallVec<[Check<'a>; 4]>;
@@ -175,12 +175,18 @@ impl<'a> Check<'a> {
     }
 
     /// What the counter is forgiven before this reads it. A refund meets the counter as its charge left it,
-    /// and a quota of 0 would forgive everything.
+    /// a quota of 0 would forgive everything, and the other algorithms have nothing to forgive.
     #[inline]
     pub(crate) fn forgiveness(&self) -> Option<Forgiveness> {
         let forgiveness = self.limit.forgiveness;
-        let applies =
-            || matches!(self.op, Op::Take { .. } | Op::Peek { .. }) && self.quota().capacity > 0;
+        let applies = || {
+            matches!(self.op, Op::Take { .. } | Op::Peek { .. })
+                && self.quota().capacity > 0
+                && matches!(
+                    self.quota().algorithm,
+                    Algorithm::TokenBucket | Algorithm::SlidingWindow
+                )
+        };
         (!forgiveness.is_none() && applies()).then_some(forgiveness)
     }
 

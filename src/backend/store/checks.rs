@@ -85,9 +85,7 @@ impl Counters<'_> {
     fn run_together(&mut self, checks: &[(Check<'_>, usize)]) -> Answers {
         let (now, mut admitted, mut verdicts) = (self.now, true, SmallVec::<[bool; 4]>::new());
         for (check, index) in checks {
-            let value = &mut self.open(check, *index).value;
-            value.forgive(check);
-            let fits = value.fits(check, now);
+            let fits = self.open(check, *index).value.fits(check, now);
             admitted &= fits || check.limit.shadow;
             verdicts.push(fits);
         }

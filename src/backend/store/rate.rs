@@ -36,15 +36,20 @@ impl<U: Stored> Rate<U> {
         let new = || Counter { generation: fastrand::u32(..), ..Counter::new(now) };
         Box::new(Self { counter: stored().unwrap_or_else(new), period: quota.period })
     }
+
+    /// A copy of the counter without the excess that the check forgives. It replaces the counter only if the
+    /// check changes it, or a later charge in the batch would store what a mere denial forgave.
+    fn forgiven(&self, check: &Check<'_>) -> Option<Counter<U>> {
+        check.forgiveness()?;
+        let mut copy = self.counter.with_usage(U::read(&self.to_bytes(), check.quota())?);
+        copy.forgive(check);
+        Some(copy)
+    }
 }
 
 impl<U: Stored> Value for Rate<U> {
-    fn forgive(&mut self, check: &Check<'_>) {
-        self.counter.forgive(check);
-    }
-
     fn fits(&self, check: &Check<'_>, now: Micros) -> bool {
-        self.counter.fits(check, now)
+        self.forgiven(check).as_ref().unwrap_or(&self.counter).fits(check, now)
     }
 
     fn apply(
@@ -54,13 +59,19 @@ impl<U: Stored> Value for Rate<U> {
         admitted: bool,
         now: Micros,
     ) -> (Status, Option<Micros>) {
-        let (counter, mut status) = (&mut self.counter, Status::unanswered(check));
+        let (mut forgiven, mut status) = (self.forgiven(check), Status::unanswered(check));
+        let counter = forgiven.as_mut().unwrap_or(&mut self.counter);
         let has_changed = counter.apply(check, fits, admitted, now) != Effect::None;
         if check.op == Op::Reset {
             counter.generation = fastrand::u32(..);
         }
         status.answer(fits, counter, now);
-        (status, has_changed.then(|| U::ends(counter, check.quota()).max(counter.locked_until)))
+        let expires =
+            has_changed.then(|| U::ends(counter, check.quota()).max(counter.locked_until));
+        if let Some(forgiven) = forgiven.filter(|_| has_changed) {
+            self.counter = forgiven;
+        }
+        (status, expires)
     }
 
     fn to_bytes(&self) -> Vec<u8> {

@@ -8,9 +8,6 @@ use crate::counter::{Check, Counter, Status};
 
 /// One counter, between being read and being written.
 pub(crate) trait Value {
-    /// To be called before the check is judged.
-    fn forgive(&mut self, _check: &Check<'_>) {}
-
     fn fits(&self, check: &Check<'_>, now: Micros) -> bool;
 
     /// Carries the check out. `fits` is the verdict on it, and `admitted` that on its whole request.

@@ -6,9 +6,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use fastrand::Rng;
 use tower_quota::{Algorithm, Charge, Limit, ManualClock, Outcome, Quota, Receipt};
 
-use super::Kind;
 use super::model::{MAX_LIMIT, Model};
 use super::ways::{Asked, Player, Told, Way};
+use super::{Kind, each_algorithm};
 use crate::support::{ALGORITHMS, seeds};
 
 const DAY: u64 = 86_400_000_000;
@@ -346,8 +346,7 @@ async fn play_in_batches(remote: Kind, rounds: u32) {
         |kind: Kind| kind.limiter(Some(clock.clone())).denial_cache(Duration::ZERO).build();
     let limiters = [Kind::Memory, remote].map(limiter);
     let locking = |limit: Limit| limit.lockout(Duration::from_secs(2));
-    for limit in super::each_algorithm("20/10s").chain(super::each_algorithm("20/11s").map(locking))
-    {
+    for limit in each_algorithm("20/10s").chain(each_algorithm("20/11s").map(locking)) {
         let mut histories = Vec::new();
         for limiter in &limiters {
             let (mut rng, mut receipts, mut history) =
@@ -377,6 +376,26 @@ async fn play_in_batches(remote: Kind, rounds: u32) {
 }
 
 on_every_backend! {
+    async fn two_plans_of_one_counter_in_one_call_or_one_batch_are_decided_as_in_memory(rig) {
+        let limiter = |kind: Kind| kind.limiter(Some(rig.clock.clone())).denial_cache(Duration::ZERO).build();
+        let (mut rng, memory, other) = (Rng::with_seed(3), limiter(Kind::Memory), limiter(rig.kind));
+        for (key, small) in (0_u32..).zip((0..8).flat_map(|_| each_algorithm("6/10s"))) {
+            let small = if rng.u8(..4) == 0 { small.lockout(Duration::from_secs(2)) } else { small };
+            let small = if rng.u8(..4) > 0 { small.forgive_larger_plans() } else { small };
+            let large = format!("30/10s {}", small.quota().algorithm()).parse().unwrap();
+            let plans = [small.clone().with_quota(large), small];
+            for _ in 0..12 {
+                rig.clock.advance(Duration::from_millis(rng.u64(..2_000)));
+                let charges = [(); 3].map(|()| Charge::new(&plans[rng.usize(..2)], key).cost(rng.u64(..7)));
+                if rng.bool() {
+                    assert_eq!(other.check_all(charges.clone()).await, memory.check_all(charges).await);
+                } else {
+                    assert_eq!(other.check_each(charges.clone()).await, memory.check_each(charges).await);
+                }
+            }
+        }
+    }
+
     async fn the_promised_wait_holds_with_the_denial_cache_on(rig) {
         let mut rng = Rng::with_seed(7);
         for round in 0..100 {
