@@ -64,7 +64,8 @@ pub fn client_network(proxies: Proxies, ipv6_prefix: u8) -> Extractor {
             Ok(())
         })
     };
-    let mut extractor = extractor.built_in(Shape::Address { ipv6_prefix }, &settings);
-    extractor.recipe.take_if(|_| has_own_peer);
+    let mut extractor = extractor.built_in(Shape::Address { ipv6_prefix });
+    extractor.recipe =
+        extractor.recipe.filter(|_| !has_own_peer).map(|shape| format!("{shape} {settings:?}"));
     if needs_peer { extractor.never_missing() } else { extractor }
 }

@@ -65,9 +65,9 @@ impl Extractor {
         self.repeats.iter().any(|is_repeated| is_repeated(request))
     }
 
-    /// For an extractor whose keys depend only on their shape and on these settings.
-    pub(super) fn built_in(self, shape: Shape, settings: &str) -> Self {
-        Self { recipe: Some(format!("{shape:?} {settings:?}")), shape, ..self }
+    /// For an extractor whose keys depend only on their shape.
+    pub(super) fn built_in(self, shape: Shape) -> Self {
+        Self { recipe: Some(format!("{shape:?}")), shape, ..self }
     }
 
     /// True only if both give the same key for every request.

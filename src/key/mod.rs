@@ -78,7 +78,7 @@ pub fn header(name: impl AsRef<str>) -> Extractor {
     from_fn(move |request| {
         Some(Key::named(Source::Header, name.as_str(), sole_header(request, &name)?))
     })
-    .built_in(shape, "")
+    .built_in(shape)
     .repeated_if(is_repeated)
 }
 
@@ -99,7 +99,7 @@ pub fn bearer_token() -> Extractor {
             scheme.eq_ignore_ascii_case(b"bearer") && token.first()?.is_ascii_whitespace();
         is_bearer.then(|| Key::bearer_token(token.trim_ascii()))
     })
-    .built_in(Shape::Plain(Source::BearerToken), "")
+    .built_in(Shape::Plain(Source::BearerToken))
     .repeated_if(repeats_header(AUTHORIZATION))
 }
 
@@ -120,7 +120,7 @@ pub fn query(name: impl Into<String>) -> Extractor {
         let value = sole(query_values(request, &name))?;
         (!value.is_empty()).then(|| Key::query(&name, &value))
     })
-    .built_in(Shape::Named(Source::Query, settings.clone()), "")
+    .built_in(Shape::Named(Source::Query, settings.clone()))
     .repeated_if(move |request| query_values(request, &settings).nth(1).is_some())
 }
 
@@ -159,7 +159,7 @@ pub fn method() -> Extractor {
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
         Some(Key::part(Source::Method, method.as_str().as_bytes()))
     })
-    .built_in(Shape::Plain(Source::Method), "")
+    .built_in(Shape::Plain(Source::Method))
     .never_missing()
 }
 
@@ -171,7 +171,7 @@ pub fn path() -> Extractor {
         let path = Cow::from(percent_decode_str(whole_path(request)));
         Some(Key::part(Source::Path, &path))
     })
-    .built_in(Shape::Plain(Source::Path), "")
+    .built_in(Shape::Plain(Source::Path))
     .never_missing()
 }
 

@@ -15,7 +15,7 @@ pub fn matched_route() -> Extractor {
         let route = request.extensions.get::<MatchedPath>()?;
         Some(Key::part(Source::Route, route.as_str().as_bytes()))
     })
-    .built_in(Shape::Plain(Source::Route), "")
+    .built_in(Shape::Plain(Source::Route))
 }
 
 /// A parameter of the route, percent-decoded. It is known wherever [`matched_route`] is.
@@ -30,5 +30,5 @@ pub fn path_param(name: impl Into<String>) -> Extractor {
         let (_, value) = params.iter().find(|(found, _)| *found == name)?;
         Some(Key::named(Source::PathParam, &name, value.as_bytes()))
     })
-    .built_in(shape, "")
+    .built_in(shape)
 }

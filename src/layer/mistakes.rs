@@ -64,6 +64,7 @@ impl Mistakes {
     #[inline]
     pub(super) fn saw_other_route(&self, limit: &Limit, routes: &Routes, request: &Parts) {
         if !self.has_seen_key.load(Relaxed)
+            && !self.no_prefix.is_completed()
             && let Some(route) = routes.under_a_prefix(request)
         {
             self.no_prefix.call_once(|| {

@@ -146,7 +146,8 @@ impl Rule {
     /// A route is written as in axum, with `{name}` for one segment and `{*rest}` for all that
     /// follow. A gRPC method is the route `/package.Service/Method`, and a whole service is
     /// `/package.Service/{method}`. Write the whole path, with the prefix of any nested router. A layer
-    /// that is added inside that router also matches the path without the prefix. A route that is not valid is an error when the layer is built.
+    /// that is added inside that router also matches the path without the prefix. A route that is not
+    /// valid is an error when the layer is built.
     ///
     /// ```
     /// # use axum::http::{Method, Request};

@@ -9,7 +9,6 @@ use futures_util::future::join_all;
 use super::Limiter;
 use crate::counter::{Check, Op, Origin, OwnedCheck, Status, Ticket};
 use crate::error::Error;
-use crate::limit::Forgiveness;
 use crate::quota::Quota;
 
 /// An admitted charge, which can be settled once, lower or higher. Dropped, it keeps its charge.
@@ -135,11 +134,7 @@ impl Receipt {
             Ordering::Greater => Op::charge(cost - taken),
         };
         if op.is_charge() && self.origin == Origin::Backend {
-            // An admission that took units has stored what it forgave. Any excess since is a larger plan's.
-            if taken > 0 {
-                self.check.limit.forgiveness = Forgiveness::NONE;
-            }
-            self.limiter.retune(&mut self.check.limit, &self.check.key);
+            self.limiter.retune(&mut self.check);
         }
         let check = Check { op, wants_receipt: false, ..self.check.as_check() };
         let shared = &self.limiter.0;

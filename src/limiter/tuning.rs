@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::{Charges, Limiter};
+use crate::counter::OwnedCheck;
 use crate::error::Error;
 use crate::identity::Key;
 use crate::limit::{Allowance, Forgiveness, Limit};
@@ -88,15 +89,18 @@ impl Limiter {
         }
     }
 
-    /// Brings a receipt's limit up to date, for a further charge.
+    /// Brings the limit of an admitted check up to date, for a further charge.
     ///
-    /// | The key has since been | Under the old limit, the charge would |
-    /// |---|---|
-    /// | Raised | Forgive what the key has used under the larger quota |
-    /// | Lowered | Refill the key's bucket at the old rate |
+    /// | If | The charge | Or else it would |
+    /// |---|---|---|
+    /// | The admission took units, or the key has been raised since | Forgives nothing | Erase what the key has since used under a larger quota |
+    /// | The settings have lowered the quota since | Goes under the lower quota | Refill the key's bucket at the old rate |
     ///
-    /// After an override has ended, the old limit stays. The charge is then known for the override's, and forgiven.
-    pub(super) fn retune(&self, limit: &mut Limit, key: &Key) {
+    /// After an override has ended, the override's quota stays, so that the next check forgives the charge.
+    pub(super) fn retune(&self, OwnedCheck { limit, key, op, .. }: &mut OwnedCheck) {
+        if op.take() > 0 {
+            limit.forgiveness = Forgiveness::NONE;
+        }
         let Resolved::Changed(now) = self.resolve(limit, key) else { return };
         if now.quota.capacity > limit.quota.capacity {
             limit.forgiveness = Forgiveness::NONE;

@@ -96,7 +96,8 @@ impl<'a> Review<'a> {
         warn_of(
             &|it| !known.iter().any(|known| known.may_have(&it.key)),
             "names a kind of key that the rule never gives, and so changes nothing; a key keeps its \
-             source, its parts and its IPv6 prefix, as in header:x-tenant:acme, so copy it from the top keys or from `Key::reveal`",
+             source, its parts and its IPv6 prefix, as in header:x-tenant:acme, so copy it from the \
+             top keys or from `Key::reveal`",
         );
     }
 }

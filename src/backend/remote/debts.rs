@@ -13,8 +13,9 @@ use quick_cache::unsync::Cache;
 
 use super::fading::Fading;
 use crate::clock::Micros;
-use crate::counter::{Check, Op, OwnedCheck, Status, Ticket};
-use crate::identity::Fingerprint;
+use crate::counter::{Check, Op, Status, Ticket};
+use crate::identity::{Fingerprint, Key};
+use crate::limit::Limit;
 
 /// This many counters can take a refund after their debt has been sent. Past it, the oldest are forgotten.
 const MAX_PAYMENTS: usize = 100_000;
@@ -37,8 +38,9 @@ pub(super) struct Debts {
 
 #[derive(Debug)]
 pub(super) struct Debt {
-    /// Its operation charges what was owed when it last changed.
-    pub(super) charge: OwnedCheck,
+    limit: Limit,
+    key: Key,
+    wants_receipt: bool,
     /// The time of its first admission. A receipt from before then is not for its units.
     since: Micros,
     units: Fading,
@@ -67,8 +69,14 @@ impl Debt {
         self.units.units > (self.units.share / 32).max(2)
     }
 
+    /// Charges what was owed when the debt last changed.
+    pub(super) fn charge(&self) -> Check<'_> {
+        let (units, wants_receipt) = (self.units.units, self.wants_receipt);
+        Check { wants_receipt, ..Check::new(&self.limit, &self.key, units, Op::charge(units)) }
+    }
+
     fn set(&mut self, units: u64) {
-        (self.charge.op, self.charge.cost, self.units.units) = (Op::charge(units), units, units);
+        self.units.units = units;
     }
 }
 
@@ -126,11 +134,10 @@ impl Debts {
         }
         self.order.extend(earlier.is_none().then_some(counter));
         let earlier = earlier.filter(|_| owed > 0);
-        let wants_receipt =
-            check.wants_receipt || earlier.is_some_and(|it| it.charge.wants_receipt);
+        let wants_receipt = check.wants_receipt || earlier.is_some_and(|it| it.wants_receipt);
         let since = earlier.map_or(now, |it| it.since);
-        let charge = Check::new(check.limit, check.key, units.units, Op::charge(units.units));
-        let debt = Debt { charge: Check { wants_receipt, ..charge }.into_owned(), since, units };
+        let (limit, key) = (check.limit.clone(), check.key.clone());
+        let debt = Debt { limit, key, wants_receipt, since, units };
         self.debts.insert(counter, Box::new(debt));
         true
     }
@@ -174,7 +181,7 @@ impl Debts {
         let mut unconfirmed = debt.units;
         unconfirmed.units = unconfirmed.units.saturating_add(self.unconfirmed(counter, now));
         self.set_unconfirmed(counter, unconfirmed);
-        if debt.charge.wants_receipt {
+        if debt.wants_receipt {
             if self.payments.len() >= MAX_PAYMENTS {
                 let middle = self.payments.values().map(|it| u128::from(it.since)).sum::<u128>()
                     / MAX_PAYMENTS as u128;
@@ -196,17 +203,17 @@ impl Debts {
 
     /// The backend has charged the debt. Returns the refund that has come due meanwhile, if any.
     pub(super) fn paid(&mut self, debt: &Debt, ticket: Ticket, now: Micros) -> Option<Op> {
-        let counter = debt.charge.as_check().counter();
+        let counter = debt.charge().counter();
         self.drop_unconfirmed(counter, debt.owed(now), now);
         let payment = self.payments.get_mut(&counter)?;
         payment.ticket = Some(ticket);
-        payment.refundable += debt.charge.op.take();
+        payment.refundable += debt.units.units;
         payment.take_refund()
     }
 
     /// The debt was never sent after all, so it goes to the back.
     pub(super) fn put_back(&mut self, mut debt: Box<Debt>, now: Micros) {
-        let counter = debt.charge.as_check().counter();
+        let counter = debt.charge().counter();
         self.drop_unconfirmed(counter, debt.owed(now), now);
         let refunded =
             self.payments.get_mut(&counter).map_or(0, |it| std::mem::take(&mut it.refund_due));
@@ -216,7 +223,7 @@ impl Debts {
             Some(later) => {
                 later.set(later.owed(now).saturating_add(owed));
                 later.since = debt.since;
-                later.charge.wants_receipt |= debt.charge.wants_receipt;
+                later.wants_receipt |= debt.wants_receipt;
             }
             None => {
                 debt.set(owed);

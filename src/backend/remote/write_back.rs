@@ -178,7 +178,7 @@ impl RemoteCounters {
         debt: Box<Debt>,
         turn: Option<Arc<()>>,
     ) -> impl Future<Output = Option<Failure>> + use<> {
-        let (charge, records) = (debt.charge.as_check(), self.0.records());
+        let (charge, records) = (debt.charge(), self.0.records());
         records.denials.outdate(charge.counter());
         // Behind the requests of an overload it might never land, and the backend would admit its whole
         // quota as well. A settlement is never shed.
@@ -209,7 +209,7 @@ impl RemoteCounters {
     }
 
     fn note_payment(&self, debt: &Debt, status: &Status) {
-        let (charge, now) = (debt.charge.as_check(), self.clock().steady_now());
+        let (charge, now) = (debt.charge(), self.clock().steady_now());
         self.answer_order().overtake_all(charge.counter());
         if let Some(refund) = self.debts().with(|debts| debts.paid(debt, status.ticket(), now)) {
             drop(self.settle(charge.with_op(refund)));
