@@ -17,6 +17,8 @@ pub(crate) struct Share {
     /// Units that this replica has admitted, and the backend may not count yet. The other replicas know
     /// nothing of them, so they come out of this one's share alone.
     pub(super) unheard: u64,
+    /// Units that the answered check has itself just taken from the counter.
+    pub(super) taken: u64,
     /// False if a later answer or charge has overtaken this answer.
     pub(crate) may_lower: bool,
 }
@@ -110,12 +112,13 @@ impl Shareable for SlidingWindow {
     }
 }
 
-/// The backend tells only a log's sum. So entries are added here as that grows, which dates each about
-/// when the backend's was made, and never earlier.
+/// The backend tells only a log's sum. So entries are added here as the sum grows, which dates each about
+/// when the backend's was made. A full log's sum stays the same while new entries replace old ones, so the
+/// units that were just taken always replace the oldest here.
 impl Shareable for SlidingLog {
     fn become_share(&mut self, share: &Share, theirs: Context<'_>, ours: Context<'_>) {
         let used = share.of_units(share.counter.usage.used(theirs), ours.quota);
-        self.drop_oldest_beyond(used);
+        self.drop_oldest_beyond(used.saturating_sub(share.taken.div_ceil(share.replicas.into())));
         self.take(used.saturating_sub(self.used(ours)), &mut 0, ours);
     }
 }

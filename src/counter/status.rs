@@ -188,10 +188,11 @@ impl Status {
         }
     }
 
-    /// The counter, to be divided among `replicas`, of which this one has admitted `unheard` more.
-    pub(crate) fn share(&self, replicas: u32, unheard: u64) -> super::Share {
+    /// The counter, to be divided among `replicas`. This replica has just `taken` units from it, and has
+    /// admitted `unheard` more.
+    pub(crate) fn share(&self, replicas: u32, taken: u64, unheard: u64) -> super::Share {
         let Self { counter, quota, now, .. } = *self;
-        super::Share { counter, quota, now, replicas, unheard, may_lower: true }
+        super::Share { counter, quota, now, replicas, unheard, taken, may_lower: true }
     }
 
     /// Shows the counter as it will stand once the refund of its last charge has landed.

@@ -92,7 +92,8 @@ impl Fallback<'_> {
             if status.origin == Origin::Backend && self.carries_over(check) {
                 let replicas = self.replicas(check);
                 let limit = &under_share(check.limit, check.quota().share(replicas));
-                let share = status.share(replicas, self.remote.unheard(check));
+                let taken = if status.fits && admits(statuses) { check.op.take() } else { 0 };
+                let share = status.share(replicas, taken, self.remote.unheard(check));
                 let is_latest = || self.remote.answer_order().is_latest(check.counter(), number);
                 self.memory.remember(&Check { limit, ..*check }, share, is_latest);
             }

@@ -265,7 +265,7 @@ fn a_unit_from_an_old_lot_still_counts_beside_what_the_bucket_holds_back() {
 fn shared<U: share::Shareable>(theirs: Status, unheard: u64, now: Micros) -> Status {
     let (limit, key) = (Limit::new("limit", theirs.quota.share(3)).unwrap(), Key::from(0));
     let mut counter = Counter::<U>::new(now);
-    counter.become_share(&theirs.share(3, unheard), &limit.quota, now);
+    counter.become_share(&theirs.share(3, 0, unheard), &limit.quota, now);
     let mut status = Status::unanswered(&Check::one_unit(&limit, &key));
     status.answer(true, &counter, now);
     status
@@ -326,7 +326,7 @@ fn an_answer_that_was_overtaken_can_raise_a_share_and_cannot_lower_it() {
         let mut hear = |used, locked_until, may_lower| {
             let mut theirs = status(text, &[(0, used)], 0);
             theirs.counter.locked_until = locked_until;
-            counter.become_share(&Share { may_lower, ..theirs.share(1, 0) }, &quota, time(0));
+            counter.become_share(&Share { may_lower, ..theirs.share(1, 0, 0) }, &quota, time(0));
             (counter.usage.used(counter.context(&quota, time(0))), counter.locked_until)
         };
         assert_eq!(hear(5, time(9), false), (5, time(9)), "{text}");
@@ -339,7 +339,20 @@ fn an_answer_that_was_overtaken_can_raise_a_share_and_cannot_lower_it() {
 
     // Five of the nine have refilled, so an answer of six is the higher.
     let (mut bucket, quota) = (charged::<TokenBucket>("9/9s", 9), limit("9/9s").quota);
-    let overtaken = Share { may_lower: false, ..status("9/9s", &[(5, 6)], 5).share(1, 0) };
+    let overtaken = Share { may_lower: false, ..status("9/9s", &[(5, 6)], 5).share(1, 0, 0) };
     bucket.become_share(&overtaken, &quota, time(5));
     assert_eq!(bucket.usage.used(bucket.context(&quota, time(5))), 6);
+}
+
+#[test]
+fn a_logs_share_dates_what_was_just_taken_though_the_sum_has_not_changed() {
+    let text = "2/9s sliding-log";
+    let (quota, mut log) = (limit(text).quota, Counter::<SlidingLog>::new(time(0)));
+    for (now, taken) in [(0, 0), (5, 1)] {
+        log.become_share(&status(text, &[(now, 2)], now).share(1, taken, 0), &quota, time(now));
+    }
+    assert_eq!(
+        [8, 9, 13, 14].map(|at| log.usage.used(log.context(&quota, time(at)))),
+        [2, 2, 2, 0]
+    );
 }
