@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use smallvec::SmallVec;
 
 use super::parts::Sharing;
-use crate::backend::remote::{Answers, Reporter, Settings};
+use crate::backend::remote::{Answers, Failure, Reporter, Settings};
 use crate::counter::OwnedCheck;
 use crate::error::Error;
 use crate::identity::Key;
@@ -18,6 +18,12 @@ pub(crate) struct Reply {
     /// One for each request.
     pub(crate) answers: Vec<Answers>,
     pub(crate) has_written: bool,
+}
+
+impl Reply {
+    pub(super) fn first_failure(&self) -> Option<&Failure> {
+        self.answers.iter().flatten().find_map(|answer| answer.as_ref().err())
+    }
 }
 
 /// There was no open connection, and so nothing was sent.

@@ -180,8 +180,6 @@ impl Contents {
     ///
     /// If some decision was submitted before `overdue`, settlements get only half of the batch, even if
     /// they came first. Waiters' turns get at least a quarter of the batch, and at most half.
-    ///
-    /// Waiters' turns get a quarter of it whatever else waits, and never more than half.
     pub(super) fn take_batch(&mut self, size: usize, overdue: Option<Instant>) -> Vec<Job> {
         let (mut batch, mut taken) = (Vec::with_capacity(size.min(self.len())), 0);
         let others_share = size - self.turns.0.len().min(size / 4);

@@ -8,7 +8,8 @@
 //! The cap grows while replies are late by less than an eighth of the spare time. If they stay late by
 //! more than a quarter, they show how fast the backend works, and the cap is cut to what it can do in
 //! time. With a deadline of 200 ms and a bare round trip of 40 ms, the cap grows on replies under 60 ms
-//! and is cut on those over 80 ms.
+//! and is cut on those over 80 ms. Calls that get no reply within the deadline cut the cap to a quarter
+//! of their checks.
 
 use std::time::Duration;
 
@@ -28,6 +29,9 @@ const SMALL_CALLS_AT_ONCE: u32 = 16;
 const TIMER_TICK: Duration = Duration::from_millis(1);
 /// What a check is taken to cost the backend, until replies show otherwise.
 const ASSUMED_MICROS_PER_CHECK: u128 = 15;
+/// For this long after calls were given up, the cap grows only as replies show that it can. A crowd of
+/// waiters comes back after each lull, and would be sent the amount that had just failed.
+const CAUTION: Duration = Duration::from_secs(10);
 
 pub(super) struct SendCap {
     deadline: Duration,
@@ -43,6 +47,7 @@ pub(super) struct SendCap {
     late_since: Option<Instant>,
     /// When a round trip was last measured.
     learned_at: Instant,
+    cautious_until: Instant,
 }
 
 /// What one reply shows.
@@ -62,6 +67,12 @@ pub(super) fn initial_size(round_trip: Duration) -> usize {
     (2 * MAX_BATCH + on_the_way as usize).min(MAX_SIZE)
 }
 
+/// Whether so many checks can be late because of their own number. Fewer are late only if the backend is
+/// far away, is not well, or has other work.
+pub(super) fn may_be_too_many(checks: usize) -> bool {
+    checks > MIN_SIZE
+}
+
 impl SendCap {
     pub(super) fn new(deadline: Duration, round_trip: Duration, is_serial: bool) -> Self {
         let mut cap = Self {
@@ -73,19 +84,26 @@ impl SendCap {
             latest_round_trip: round_trip,
             late_since: None,
             learned_at: Instant::now(),
+            cautious_until: Instant::now(),
         };
         cap.set_bare_round_trip(round_trip);
         cap.size = initial_size(cap.bare_round_trip);
         cap
     }
 
-    /// Starts again from a probe. A serial cap stays as small as it was, since a batch that was too
-    /// large may have caused the outage.
+    /// Starts again from a probe's round trip.
     pub(super) fn restart(&mut self, round_trip: Duration) {
-        let was_cut = self.is_serial && self.size < initial_size(Duration::ZERO);
-        let cut_size = was_cut.then_some(self.size);
-        *self = Self::new(self.deadline, round_trip, self.is_serial);
-        self.size = cut_size.unwrap_or(self.size);
+        let Self { size, cautious_until, .. } = *self;
+        *self =
+            Self { size, cautious_until, ..Self::new(self.deadline, round_trip, self.is_serial) };
+        self.restore(Instant::now());
+    }
+
+    /// Undoes the cuts of an overload that is over, so that the next burst need not wait for the cap to grow.
+    fn restore(&mut self, now: Instant) {
+        if now >= self.cautious_until {
+            self.size = self.size.max(initial_size(self.bare_round_trip));
+        }
     }
 
     /// Some time is always left spare, so that something is sent and a better time can be seen.
@@ -134,29 +152,25 @@ impl SendCap {
 
     pub(super) fn learn(&mut self, sample: Sample, now: Instant) {
         self.learned_at = now;
-        if self.is_serial { self.learn_serial(sample) } else { self.learn_pipelined(sample, now) }
-    }
-
-    /// A serial batch that was given up has been answered after all. Its own size may be what made it late.
-    /// The smallest batch was only held up behind a larger one. Taken for a quiet spell on a distant backend, it
-    /// would restore the size that had just failed.
-    pub(super) fn learn_too_late(&mut self, round_trip: Duration, checks: usize, now: Instant) {
-        if checks > MIN_SIZE {
-            self.learn(Sample { round_trip, checks, ahead: 0, demand: checks }, now);
+        if self.is_serial {
+            self.learn_serial(sample, now)
+        } else {
+            self.learn_pipelined(sample, now)
         }
     }
 
-    /// A serial batch has had no reply within the deadline. The next goes out before one can show
-    /// why, so it is made smaller now.
-    pub(super) fn give_up_on(&mut self, checks: usize) {
-        if self.is_serial && checks > MIN_SIZE {
+    /// These checks have had no reply within the deadline. The next go out before a reply can show why, so
+    /// the cap is cut now.
+    pub(super) fn give_up_on(&mut self, checks: usize, now: Instant) {
+        if may_be_too_many(checks) {
             self.size = self.size.min(checks / 4).max(MIN_SIZE);
+            self.cautious_until = now + CAUTION;
         }
     }
 
     /// A serial backend's reply takes as long as its own batch did, which shows how large the next may be.
     /// A full batch that is answered promptly doubles the cap, so a pause costs only a few small batches.
-    fn learn_serial(&mut self, Sample { round_trip, checks, demand, .. }: Sample) {
+    fn learn_serial(&mut self, Sample { round_trip, checks, demand, .. }: Sample, now: Instant) {
         // It takes two slow replies to show that the next will be slow too.
         self.latest_round_trip = round_trip.min(self.previous_round_trip);
         self.previous_round_trip = round_trip;
@@ -166,7 +180,7 @@ impl SendCap {
         let (lateness, spare) =
             (round_trip.saturating_sub(self.bare_round_trip), self.spare_time());
         if demand <= MIN_SIZE {
-            self.size = self.size.max(initial_size(self.bare_round_trip));
+            self.restore(now);
         } else if lateness < spare / 6 && checks >= self.size {
             self.size = (2 * self.size).min(MAX_SERIAL_BATCH);
         } else if checks > MIN_SIZE {
@@ -200,7 +214,7 @@ impl SendCap {
             let done_in_time = (ahead + checks) as f64 * wanted.div_duration_f64(round_trip);
             self.size = self.size.min(done_in_time as usize).max(MIN_SIZE);
         } else if ahead == 0 && demand <= MIN_SIZE {
-            self.size = self.size.max(initial_size(self.bare_round_trip));
+            self.restore(now);
         } else if lateness < self.spare_time() / 8 && !self.has_room(demand) {
             self.size = (self.size + checks).min(MAX_SIZE);
         }
@@ -237,8 +251,21 @@ mod tests {
             cap.batch_size()
         };
         assert_eq!([after(1, 100), after(2, 256), after(400, 512)], [256, 512, 64]);
-        cap.restart(millis(1));
-        assert_eq!(cap.batch_size(), 64);
+    }
+
+    #[test]
+    fn for_a_while_neither_a_probe_nor_a_lull_brings_back_a_cap_that_failed() {
+        let (millis, now) = (Duration::from_millis, Instant::now());
+        let lull = || Sample { round_trip: millis(0), checks: 1, ahead: 0, demand: 1 };
+        for is_serial in [false, true] {
+            let mut cap = SendCap::new(millis(200), Duration::ZERO, is_serial);
+            cap.give_up_on(120, now);
+            cap.restart(Duration::ZERO);
+            cap.learn(lull(), now + CAUTION / 2);
+            assert_eq!(cap.size, 30);
+            cap.learn(lull(), now + CAUTION);
+            assert_eq!(cap.size, initial_size(Duration::ZERO));
+        }
     }
 
     #[test]
@@ -247,7 +274,7 @@ mod tests {
         let mut cap = SendCap::new(millis(300), Duration::ZERO, true);
         cap.learn(Sample { round_trip: millis(50), checks: 40, ahead: 0, demand: 240 }, now);
         assert_eq!(cap.batch_size(), 80);
-        cap.give_up_on(80);
+        cap.give_up_on(80, now);
         assert_eq!(cap.batch_size(), 20);
     }
 }

@@ -7,7 +7,7 @@ use super::{Worker, silence};
 use crate::backend::remote::pipeline::breaker::Attempt;
 use crate::backend::remote::pipeline::calls::{Call, Ending};
 use crate::backend::remote::pipeline::job::{Job, JobKind};
-use crate::backend::remote::pipeline::send_cap::Sample;
+use crate::backend::remote::pipeline::send_cap::{Sample, may_be_too_many};
 use crate::backend::remote::{Answers, Disconnected, Driver, Failure, Reply};
 use crate::clock::Instant;
 use crate::error::Error;
@@ -48,8 +48,9 @@ impl<D: Driver> Worker<D> {
         };
         if !call.is_abandoned {
             self.learn(call, &reply);
-        } else if D::IS_SERIAL {
-            self.send_cap.learn_too_late(call.sent.elapsed(), call.checks, Instant::now());
+        } else if may_be_too_many(call.ahead + call.checks) && reply.first_failure().is_none() {
+            // The backend is well, and was only sent too much. That must not open the breaker.
+            self.breaker.record_reply(reply.has_written);
         }
         self.finish(reply.answers.into_iter().zip(jobs));
     }
@@ -70,7 +71,7 @@ impl<D: Driver> Worker<D> {
     }
 
     fn learn(&mut self, call: &Call, reply: &Reply) {
-        if let Some(Err(failure)) = reply.answers.iter().flatten().find(|answer| answer.is_err()) {
+        if let Some(failure) = reply.first_failure() {
             return self.fail(failure.clone().into());
         }
         self.breaker.record_reply(reply.has_written);
@@ -113,7 +114,6 @@ impl<D: Driver> Worker<D> {
 
     pub(super) fn fail(&mut self, error: Error) {
         (self.last_reply, self.silent_since) = (None, None);
-        self.send_cap.give_up_on(self.calls.unanswered().checks);
         self.calls.abandon();
         if self.breaker.record_failure() {
             self.begin_outage(error);

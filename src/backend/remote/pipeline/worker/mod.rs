@@ -220,6 +220,7 @@ impl<D: Driver> Worker<D> {
             self.calls.expire(now, &self.cause_of_delay(now, true));
         }
         if self.silent_since.is_some_and(|since| since + self.deadline <= now) {
+            self.send_cap.give_up_on(self.calls.unanswered().checks, now);
             self.fail(silence(&*self.driver, self.deadline));
         }
     }
