@@ -123,18 +123,25 @@ async fn until_it_is_connected(limiter: &Limiter, limit: &Limit) {
 
 /// The first batch is answered too late, and so are the small ones behind it.
 #[test]
-fn a_crowd_of_waiters_gets_through_a_slow_store() {
-    let site =
-        Site { backend: Backend::Serial, round_trip: MS, check_time: 2 * MS, deadline: 200 * MS };
-    site.run(async |limiter, limit| {
-        until_it_is_connected(&limiter, &limit).await;
-        let began = now();
-        let acquire = |_| limiter.acquire([Charge::new(&limit, KEY)], Duration::from_secs(60));
-        let admissions = join_all((0..1_000).map(acquire)).await;
-        assert!(admissions.into_iter().all(|it| !it.unwrap().decision().is_fallback()));
-        assert!(now() - began < 30 * SECOND, "they have used over half of their longest wait");
-        assert_eq!(limiter.health().lost_settlements(), 0);
-    });
+fn a_crowd_of_waiters_gets_through_a_slow_backend_at_most_of_its_speed() {
+    const CROWD: u64 = 2_000;
+    for (backend, check_time) in
+        [Backend::Serial, PIPELINED].map(|it| [(it, MS), (it, 2 * MS)]).concat()
+    {
+        let site = Site { backend, round_trip: MS, check_time, deadline: 200 * MS };
+        site.run(async |limiter, limit| {
+            until_it_is_connected(&limiter, &limit).await;
+            let began = now();
+            let acquire = |_| limiter.acquire([Charge::new(&limit, KEY)], Duration::from_secs(60));
+            let admissions = join_all((0..CROWD).map(acquire)).await;
+            let percent = 100 * CROWD * check_time / (now() - began);
+            assert!(admissions.into_iter().all(|it| !it.unwrap().decision().is_fallback()));
+            assert!(percent >= 60, "{backend:?} at {check_time}: {percent}% of its speed");
+            limiter.flush().await.unwrap();
+            assert_eq!(limiter.usage(&limit, KEY).await.unwrap().used(), CROWD);
+            assert_eq!(limiter.health().lost_settlements(), 0);
+        });
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use super::script::{Conduct, Script, Step};
 use super::{violations, world};
 
 const LASTS: Micros = 30 * SECOND;
-const QUOTA: u64 = 300;
+pub(super) const QUOTA: u64 = 300;
 const COUNTER: Counter = Counter { limit: 1, key: 0 };
 
 fn run(algorithm: Algorithm, period: Micros, policy: Policy, outages: &[Span]) -> History {
@@ -29,7 +29,7 @@ fn run_with(
 }
 
 /// Each replica has a request every 75 ms, which together is a third more than a quota of ten seconds.
-fn script(
+pub(super) fn script(
     algorithm: Algorithm,
     period: Micros,
     policy: Policy,
@@ -122,6 +122,26 @@ fn a_backend_that_is_too_slow_for_many_requests_still_gives_one_quota() {
         assert!(shed > 100, "{algorithm:?}: the backend kept up");
         let percent = 100 * admitted(&history) / QUOTA;
         assert!((95..105).contains(&percent), "{algorithm:?}: {percent}%");
+    }
+}
+
+#[test]
+fn a_small_quota_on_such_a_backend_is_passed_by_a_few_units_for_each_replica() {
+    for (quota, round_trip) in [10, 30, 100].map(|it| [110, 150, 180].map(|ms| (it, ms))).concat() {
+        let mut script = script(
+            Algorithm::FixedWindow,
+            86_400 * SECOND,
+            Policy::CarryOver,
+            FaultKind::Refusing,
+            &[],
+        );
+        let setup = &mut script.setup;
+        (setup.backend, setup.round_trip, setup.deadline) =
+            (Backend::Serial, round_trip * MS, 200 * MS);
+        setup.limits[COUNTER.limit].plans = vec![Plan { limit: quota, burst: quota }];
+        script.steps.truncate(200);
+        let got = admitted(&world::run_script(script));
+        assert!((quota..=quota + 3 * 3).contains(&got), "{got} of {quota}, {round_trip} ms away");
     }
 }
 

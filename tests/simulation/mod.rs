@@ -14,6 +14,7 @@
 //! | `prefetching` | A second script for each seed, whose limits prefetch |
 //! | `tuning` | A third, in which settings change |
 //! | `carrying_over`, `busy_keys` | Steady traffic, and how much of it is admitted |
+//! | `failed_turns` | A few waiters, whose calls fail at chosen instants |
 //!
 //! `tests/failures/histories.rs` plays the same scripts on real servers.
 
@@ -22,6 +23,7 @@ mod caller;
 mod capacity;
 mod carrying_over;
 mod coverage;
+mod failed_turns;
 mod gate;
 mod history;
 mod pacing;
@@ -51,11 +53,14 @@ const FIXED_TUNING_SEEDS: Range<u64> = 0..200;
 const KEPT_SEEDS: &[u64] = &[
     376, 449, 504, 1189, 1482, 1694, 2068, 2902, 4879, 5804, 6379, 8016, 9936, 12054, 5855, 17236,
     22548, 22897, 24213, 25109, 31964, 33519, 33806, 35745, 39273, 5208, 17772, 36500, 48142,
-    51637, 56837, 96054, 97959, 99500, 99693, 26346, 53587, 97052, 10132, 10704, 55410,
+    51637, 56837, 96054, 97959, 99500, 99693, 26346, 53587, 97052, 10132, 10704, 55410, 79248,
+    9079, 16783,
 ];
 
-const KEPT_PREFETCHING_SEEDS: &[u64] = &[15827, 28194, 66315];
-const KEPT_TUNING_SEEDS: &[u64] = &[2306, 16968, 23879, 26870, 28388, 31117, 36654, 45028, 68439];
+const KEPT_PREFETCHING_SEEDS: &[u64] =
+    &[6877, 15827, 17642, 25803, 28194, 52406, 65848, 66315, 67276];
+const KEPT_TUNING_SEEDS: &[u64] =
+    &[2306, 7198, 16968, 23966, 23879, 26870, 28388, 31117, 36654, 45028, 52406, 68439, 93073];
 
 /// The parts of one request can be decided at different times, which the public API does not tell.
 fn decided_at(_: &api::Decision, outcome: &api::Outcome) -> Micros {

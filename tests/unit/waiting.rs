@@ -56,8 +56,26 @@ fn with_no_forecast_one_asks_at_a_time() {
         (turns.is_anyone_asking(), turns.next_at(1), turns.units_asked_again()),
         (true, NEVER, 3)
     );
-    turns.end(first, Ending::Failed { retry_at: 10 * MS }, 0);
-    assert_eq!(turns.next_at(1), 10 * MS);
+    turns.end(first, Ending::Abandoned, 0);
+    assert_eq!(turns.next_at(1), 0);
+}
+
+#[test]
+fn the_back_off_doubles_once_for_turns_that_fail_together_and_ends_with_an_answer() {
+    let mut turns = Turns::default();
+    let fail_together = |turns: &mut Turns, millis: u64| {
+        for turn in [(); 3].map(|()| turns.begin(1, 0)) {
+            turns.end(turn, Ending::Failed, 5 * MS);
+        }
+        let (back_off, longest) = (turns.next_at(1) - 5 * MS, millis * MS);
+        assert!((longest * 3 / 4..=longest).contains(&back_off), "{back_off} for {longest}");
+    };
+    for millis in [10, 20, 40, 80, 160, 320, 640, 1_000, 1_000] {
+        fail_together(&mut turns, millis);
+    }
+    let turn = turns.begin(1, 0);
+    turns.end(turn, Ending::Answered(answer(BUCKET, 0)), 0);
+    fail_together(&mut turns, 10);
 }
 
 #[test]
@@ -161,9 +179,10 @@ fn a_request_counts_the_units_of_those_ahead_of_it() {
 }
 
 #[test]
-fn each_sleeper_looks_at_the_first_a_little_later_than_the_one_ahead() {
-    let mut line = Line::of(4, told(answer(BUCKET, 10)), NEVER);
-    assert_eq!([1, 2, 4].map(|it| line.poll(it, 200)), [Some(1_100), Some(1_111), Some(1_113)]);
+fn a_sleeper_looks_at_the_first_the_later_the_further_it_is_from_either_end() {
+    let mut line = Line::of(6, told(answer(BUCKET, 10)), NEVER);
+    let timers = [1, 2, 3, 4, 5, 6].map(|it| line.poll(it, 200).unwrap());
+    assert_eq!(timers, [1_100, 1_111, 1_112, 1_112, 1_111, 1_110]);
     assert_eq!((line.woken(), line.poll(3, 1_100)), (0, Some(1_112)));
 }
 
@@ -207,6 +226,10 @@ fn the_watch_over_such_a_first_passes_to_the_next_when_its_watcher_leaves() {
     assert_eq!(leave(&mut line, 2), 0);
     line.poll(3, 1_112);
     assert_eq!(leave(&mut line, 3), 1);
+
+    let mut line = Line::of(4, told(answer(BUCKET, 10)), NEVER);
+    assert_eq!(leave(&mut line, 4), 1, "the back of the queue always watches");
+    assert_eq!(line.poll(3, 200), Some(1_110));
 }
 
 #[test]

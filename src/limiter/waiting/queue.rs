@@ -27,8 +27,9 @@ use crate::quota::Quota;
 
 /// How long a request that is not polled holds up those behind it, once one of them has noticed.
 const PATIENCE: Micros = 25 * MILLISECOND;
-/// A sleeper checks on the first this long after the first is due, plus [`LOOK_AFTER_EACH`] for each
-/// sleeper between them. A long queue then wakes hardly more often than a short one.
+/// A sleeper checks on the first this long after the first is due, plus [`LOOK_AFTER_EACH`] for each place
+/// that it stands from the nearer end of the queue. A long queue then wakes hardly more often than a short
+/// one. The back must check as soon as the front, since the whole front may leave at one instant.
 const LOOK_AFTER: Micros = 10 * MILLISECOND;
 const LOOK_AFTER_EACH: Micros = MILLISECOND;
 
@@ -133,13 +134,16 @@ impl Queue {
         was_first
     }
 
-    /// To be called when a sleeper has left. If it was watching a first that nobody polls, the sleeper
-    /// behind it must take over, and that one's timer may be far off.
+    /// To be called when a sleeper has left. If it was the last, or was watching a first that nobody polls,
+    /// its neighbour must take over, and the neighbour's timer may be far off.
     pub(super) fn hand_on_watch(&mut self, left: u64, wakers: &mut Wakers) {
-        if self.sleepers.first_key_value().is_some_and(|(_, first)| first.missed_since.is_some()) {
-            wakers
-                .extend(self.sleepers.range_mut(left..).next().and_then(|(_, it)| it.waker.take()));
-        }
+        let is_first_missed =
+            self.sleepers.values().next().is_some_and(|it| it.missed_since.is_some());
+        let neighbour = match self.sleepers.range_mut(left..).next() {
+            Some((_, behind)) => Some(behind).filter(|_| is_first_missed),
+            None => self.sleepers.values_mut().next_back(),
+        };
+        wakers.extend(neighbour.and_then(|it| it.waker.take()));
     }
 
     /// Tells a sleeper that is being polled what to do next.
@@ -227,10 +231,10 @@ impl Queue {
     /// When a sleeper should run again, unless it is woken sooner. `due` is when the first sleeper is due.
     fn next_run(&mut self, number: u64, due: Micros, now: Micros) -> Micros {
         let first = self.sleepers.first_key_value().map_or(number, |(&first, _)| first);
-        // The sleepers between this one and the first. Requests in other queues use up numbers too, so it
-        // may be an overestimate.
-        let between = (number - first).min(self.sleepers.len() as u64);
-        let look_after = LOOK_AFTER + between * LOOK_AFTER_EACH;
+        let last = self.sleepers.last_key_value().map_or(number, |(&last, _)| last);
+        // Requests in other queues use up numbers too, so this may be an overestimate.
+        let from_an_end = (number - first).min(last - number).min(self.sleepers.len() as u64);
+        let look_after = LOOK_AFTER + from_an_end * LOOK_AFTER_EACH;
         match (first == number, self.turns.is_anyone_asking()) {
             (true, true) => due.min(now + look_after),
             (true, false) => due,

@@ -130,6 +130,11 @@ impl<'a> Place<'a> {
         self.turn.is_some()
     }
 
+    /// Whether some request in this one's queue is taking its turn.
+    pub(super) fn is_anyone_asking(&self) -> bool {
+        self.in_own_queue(|queue, _| queue.turns.is_anyone_asking()) == Some(true)
+    }
+
     /// The units that older sleepers need in the check's queue, or `None` if it has none.
     ///
     /// A request that is in no queue yet also stands behind those who are asking, so it gets `Some` for

@@ -6,15 +6,18 @@
 //! |---|---|
 //! | Beside others | The forecast is certain of room for it and for all who have asked since |
 //! | Alone | The forecast says that it should fit by now, or there is no forecast, or there is news of room |
-//! | Not at all | For a short while after a call has failed |
+//! | Not at all | For a while after a call has failed. That *back-off* doubles until a turn is answered |
 //!
 //! A wrong forecast costs a call or a moment, and never admits anyone, since the backend decides.
 
 use std::sync::Weak;
 
-use crate::clock::Micros;
+use crate::clock::{MILLISECOND, Micros, SECOND};
 use crate::counter::Status;
 use crate::quota::Algorithm;
+
+const SHORTEST_BACK_OFF: Micros = 10 * MILLISECOND;
+const LONGEST_BACK_OFF: Micros = SECOND;
 
 #[derive(Debug, Default)]
 pub(super) struct Turns {
@@ -22,6 +25,10 @@ pub(super) struct Turns {
     /// Whether the counter may have more room than the forecast says.
     has_news: bool,
     backs_off_until: Micros,
+    /// The length of the last back-off, or 0 if a turn has been answered since.
+    back_off: Micros,
+    /// The latest turn that had begun when the back-off last doubled. Turns that fail together double it once.
+    backed_off_after: u64,
     /// How many turns there have been, which is also the number of the latest.
     count: u64,
     /// The units of all turns, less those that this process has freed.
@@ -49,10 +56,8 @@ pub(super) struct Turn {
 /// How a turn ended.
 pub(super) enum Ending {
     Answered(Answer),
-    /// The call failed, and nobody in the queue is to ask before `retry_at`.
-    Failed {
-        retry_at: Micros,
-    },
+    /// The call failed, or was shed.
+    Failed,
     /// The request has moved to another queue, or has been dropped.
     Abandoned,
 }
@@ -154,13 +159,19 @@ impl Turns {
         self.open -= 1;
         let is_newest = self.forecast.as_ref().is_none_or(|it| it.turn.number < turn.number);
         match ending {
-            Ending::Answered(answer) if is_newest => {
-                let forecast = Forecast { answer, turn, received: now };
-                self.forecast = answer.status.is_binding().then_some(forecast);
+            Ending::Answered(answer) => {
+                self.back_off = 0;
+                if is_newest {
+                    let forecast = Forecast { answer, turn, received: now };
+                    self.forecast = answer.status.is_binding().then_some(forecast);
+                }
             }
-            Ending::Answered(_) => {}
-            Ending::Failed { retry_at } => {
-                (self.has_news, self.backs_off_until) = (true, retry_at.max(self.backs_off_until));
+            Ending::Failed => {
+                if turn.number > self.backed_off_after {
+                    (self.back_off, self.backed_off_after) = (2 * self.back_off, self.count);
+                }
+                self.back_off = self.back_off.clamp(SHORTEST_BACK_OFF, LONGEST_BACK_OFF);
+                (self.has_news, self.backs_off_until) = (true, now + jittered(self.back_off));
             }
             Ending::Abandoned => self.has_news = true,
         }
@@ -195,4 +206,9 @@ impl Forecast {
         };
         Some(self.turn.began.saturating_add(wait?))
     }
+}
+
+/// Up to a quarter shorter, so that queues which began together spread out.
+pub(super) fn jittered(time: Micros) -> Micros {
+    time - fastrand::u64(..=time / 4)
 }

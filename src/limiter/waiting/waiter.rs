@@ -23,7 +23,7 @@ use super::Client;
 use super::question::{Ahead, Course, Question};
 use super::queue::{Need, Step};
 use super::queues::Place;
-use super::turns::{Answer, Ending};
+use super::turns::{Answer, Ending, jittered};
 use crate::backend::remote::Asker;
 use crate::clock::{MILLISECOND, Micros, SECOND};
 use crate::counter::{self, Origin, Status};
@@ -36,9 +36,6 @@ const LONGEST_POLL: Micros = 100 * MILLISECOND;
 /// Each queue that polls adds this much to the least interval, so that together they ask about 4,000 times
 /// a second at most.
 const POLL_SPACING: Micros = 250;
-/// The wait after a failed call starts at the shortest, and doubles up to the longest.
-const SHORTEST_BACK_OFF: Micros = 10 * MILLISECOND;
-const LONGEST_BACK_OFF: Micros = SECOND;
 
 type Look<'a> = Pin<Box<dyn Future<Output = Option<Vec<Status>>> + Send + Sync + 'a>>;
 
@@ -50,7 +47,6 @@ pub(super) struct Waiter<'a> {
     look: Option<Look<'a>>,
     /// The request's latest statuses, and when they came. A refusal is made from them.
     heard: Option<(Vec<Status>, Micros)>,
-    back_off: Micros,
     /// Set once the request has been held back, which counts it among the waiters.
     waiting: Option<Waiting>,
 }
@@ -77,15 +73,7 @@ impl<'a> Waiter<'a> {
         seniority: Seniority,
     ) -> Self {
         let place = question.limiter.0.queues.arrive(seniority.number);
-        Self {
-            question,
-            place,
-            client,
-            look: None,
-            heard: None,
-            back_off: SHORTEST_BACK_OFF,
-            waiting: seniority.waiting,
-        }
+        Self { question, place, client, look: None, heard: None, waiting: seniority.waiting }
     }
 
     /// Also returns how much of its longest waits has gone.
@@ -189,9 +177,12 @@ impl<'a> Waiter<'a> {
             None => retries_in.map_or(Course::Refuse, Course::Wait),
         };
         if let Some(index) = queue {
-            let ending = match &statuses {
-                Some(statuses) => Ending::Answered(self.for_the_queue(index, statuses[index], now)),
-                None => Ending::Failed { retry_at: now + self.next_back_off() },
+            // The policy decides a request that is out of time even while the backend is in use. That answer
+            // is no forecast for the others, who still have time to hear from the backend.
+            let is_forecast = |it: &Status| it.origin == Origin::Backend || now < retries_until;
+            let ending = match statuses.as_ref().map(|it| it[index]).filter(is_forecast) {
+                Some(status) => Ending::Answered(self.for_the_queue(index, status, now)),
+                None => Ending::Failed,
             };
             self.place.end_turn(
                 ending,
@@ -217,11 +208,6 @@ impl<'a> Waiter<'a> {
         };
         let is_locked_out = self.question.is_locked_out(index, &status);
         Answer { status, is_locked_out, expires: now.saturating_add(lasts) }
-    }
-
-    fn next_back_off(&mut self) -> Micros {
-        let longer = (2 * self.back_off).min(LONGEST_BACK_OFF);
-        jittered(std::mem::replace(&mut self.back_off, longer))
     }
 
     async fn sleep(&mut self, index: usize) -> Wake {
@@ -287,8 +273,8 @@ impl<'a> Waiter<'a> {
     /// request would have if it joined the back of the queue.
     async fn give_up(&mut self, index: usize) -> Course {
         let (question, now) = (self.question, self.now());
-        let (check, is_behind) =
-            (&question.checks[index], self.ahead().iter().any(Option::is_some));
+        let check = &question.checks[index];
+        let is_behind = self.ahead().iter().any(Option::is_some) || self.place.is_anyone_asking();
         let (had_place, forecast) = (self.place.is_in_queue_of(check), self.place.give_up(now));
         self.look = None;
         if let Some((statuses, heard_at)) = &mut self.heard {
@@ -343,9 +329,4 @@ impl<'a> Waiter<'a> {
     fn now(&self) -> Micros {
         self.question.clock().steady_now()
     }
-}
-
-/// Up to a quarter shorter, so that requests which began together spread out.
-fn jittered(time: Micros) -> Micros {
-    time - fastrand::u64(..=time / 4)
 }

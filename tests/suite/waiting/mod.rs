@@ -100,6 +100,8 @@ fn metrics_show_waiters_and_waits() {
         let mut both =
             join_all([0; 2].map(|_| limiter.acquire([Charge::new(&limit, 1)], seconds(9.0))));
         assert!((&mut both).now_or_never().is_none());
+        let names = recorder.snapshotter().snapshot().into_hashmap().into_keys();
+        assert!(names.into_iter().all(|it| it.key().name() != "tower_quota_wait_seconds"));
         // The gauge is the whole process's, so other tests may add to it.
         assert!(
             matches!(read("tower_quota_waiters"), DebugValue::Gauge(waiters) if *waiters >= 1.0)
