@@ -87,12 +87,15 @@ fn in_an_outage_a_waiter_sleeps_on_an_earlier_denial_of_another_cost() {
 #[cfg(feature = "metrics")]
 #[test]
 fn metrics_show_waiters_and_waits() {
+    use std::collections::HashMap;
+
     use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 
     let (recorder, clock) = (DebuggingRecorder::new(), ManualClock::new());
-    let read = |name: &str| {
-        let all = recorder.snapshotter().snapshot().into_vec();
-        all.into_iter().find(|(key, ..)| key.key().name() == name).unwrap().3
+    // Each snapshot empties the recorder.
+    let read = || {
+        let all = recorder.snapshotter().snapshot().into_vec().into_iter();
+        HashMap::<_, _>::from_iter(all.map(|(key, .., value)| (key.key().name().to_owned(), value)))
     };
     metrics::with_local_recorder(&recorder, || {
         let (limiter, limit) =
@@ -100,16 +103,14 @@ fn metrics_show_waiters_and_waits() {
         let mut both =
             join_all([0; 2].map(|_| limiter.acquire([Charge::new(&limit, 1)], seconds(9.0))));
         assert!((&mut both).now_or_never().is_none());
-        let names = recorder.snapshotter().snapshot().into_hashmap().into_keys();
-        assert!(names.into_iter().all(|it| it.key().name() != "tower_quota_wait_seconds"));
+        let values = read();
         // The gauge is the whole process's, so other tests may add to it.
-        assert!(
-            matches!(read("tower_quota_waiters"), DebugValue::Gauge(waiters) if *waiters >= 1.0)
-        );
+        assert!(matches!(values["tower_quota_waiters"], DebugValue::Gauge(it) if *it >= 1.0));
+        assert_eq!(values.get("tower_quota_wait_seconds"), None, "the first has not waited");
         clock.advance(seconds(1.0));
         assert!(both.now_or_never().is_some());
     });
-    assert_eq!(read("tower_quota_wait_seconds"), DebugValue::Histogram(vec![1.0.into()]));
+    assert_eq!(read()["tower_quota_wait_seconds"], DebugValue::Histogram(vec![1.0.into()]));
 }
 
 #[tokio::test]
