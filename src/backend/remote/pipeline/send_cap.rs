@@ -47,7 +47,8 @@ pub(super) struct SendCap {
     late_since: Option<Instant>,
     /// When a round trip was last measured.
     learned_at: Instant,
-    cautious_until: Instant,
+    /// When the cap was last cut because calls were given up.
+    cut_at: Option<Instant>,
 }
 
 /// What one reply shows.
@@ -67,12 +68,6 @@ pub(super) fn initial_size(round_trip: Duration) -> usize {
     (2 * MAX_BATCH + on_the_way as usize).min(MAX_SIZE)
 }
 
-/// Whether so many checks can be late because of their own number. Fewer are late only if the backend is
-/// far away, is not well, or has other work.
-pub(super) fn may_be_too_many(checks: usize) -> bool {
-    checks > MIN_SIZE
-}
-
 impl SendCap {
     pub(super) fn new(deadline: Duration, round_trip: Duration, is_serial: bool) -> Self {
         let mut cap = Self {
@@ -84,7 +79,7 @@ impl SendCap {
             latest_round_trip: round_trip,
             late_since: None,
             learned_at: Instant::now(),
-            cautious_until: Instant::now(),
+            cut_at: None,
         };
         cap.set_bare_round_trip(round_trip);
         cap.size = initial_size(cap.bare_round_trip);
@@ -93,15 +88,14 @@ impl SendCap {
 
     /// Starts again from a probe's round trip.
     pub(super) fn restart(&mut self, round_trip: Duration) {
-        let Self { size, cautious_until, .. } = *self;
-        *self =
-            Self { size, cautious_until, ..Self::new(self.deadline, round_trip, self.is_serial) };
+        let Self { size, cut_at, .. } = *self;
+        *self = Self { size, cut_at, ..Self::new(self.deadline, round_trip, self.is_serial) };
         self.restore(Instant::now());
     }
 
     /// Undoes the cuts of an overload that is over, so that the next burst need not wait for the cap to grow.
     fn restore(&mut self, now: Instant) {
-        if now >= self.cautious_until {
+        if self.cut_at.is_none_or(|cut_at| now >= cut_at + CAUTION) {
             self.size = self.size.max(initial_size(self.bare_round_trip));
         }
     }
@@ -162,10 +156,15 @@ impl SendCap {
     /// These checks have had no reply within the deadline. The next go out before a reply can show why, so
     /// the cap is cut now.
     pub(super) fn give_up_on(&mut self, checks: usize, now: Instant) {
-        if may_be_too_many(checks) {
-            self.size = self.size.min(checks / 4).max(MIN_SIZE);
-            self.cautious_until = now + CAUTION;
+        let smaller = (checks / 4).max(MIN_SIZE);
+        if checks > MIN_SIZE && smaller < self.size {
+            (self.size, self.cut_at) = (smaller, Some(now));
         }
+    }
+
+    /// Whether a call that was `sent` then may have been late only because the cap was too large.
+    pub(super) fn has_been_cut_since(&self, sent: Instant) -> bool {
+        self.cut_at.is_some_and(|cut_at| cut_at > sent)
     }
 
     /// A serial backend's reply takes as long as its own batch did, which shows how large the next may be.
@@ -266,6 +265,18 @@ mod tests {
             cap.learn(lull(), now + CAUTION);
             assert_eq!(cap.size, initial_size(Duration::ZERO));
         }
+    }
+
+    /// A batch closes with a whole request, so it can be larger than the least cap.
+    #[test]
+    fn a_call_that_is_late_under_the_least_cap_has_no_excuse() {
+        let (deadline, start) = (Duration::from_millis(200), Instant::now());
+        let mut cap = SendCap::new(deadline, Duration::ZERO, true);
+        let excuses = [start, start + deadline].map(|sent| {
+            cap.give_up_on(MIN_SIZE + 2, sent + deadline);
+            cap.has_been_cut_since(sent)
+        });
+        assert_eq!(excuses, [true, false]);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use super::{Worker, silence};
 use crate::backend::remote::pipeline::breaker::Attempt;
 use crate::backend::remote::pipeline::calls::{Call, Ending};
 use crate::backend::remote::pipeline::job::{Job, JobKind};
-use crate::backend::remote::pipeline::send_cap::{Sample, may_be_too_many};
+use crate::backend::remote::pipeline::send_cap::Sample;
 use crate::backend::remote::{Answers, Disconnected, Driver, Failure, Reply};
 use crate::clock::Instant;
 use crate::error::Error;
@@ -48,8 +48,8 @@ impl<D: Driver> Worker<D> {
         };
         if !call.is_abandoned {
             self.learn(call, &reply);
-        } else if may_be_too_many(call.ahead + call.checks) && reply.first_failure().is_none() {
-            // The backend is well, and was only sent too much. That must not open the breaker.
+        } else if self.send_cap.has_been_cut_since(call.sent) && reply.first_failure().is_none() {
+            // The backend is alive, and may keep up under the smaller cap, so its failures count afresh.
             self.breaker.record_reply(reply.has_written);
         }
         self.finish(reply.answers.into_iter().zip(jobs));
